@@ -2,14 +2,15 @@
 
 import torch
 from torch import is_inference_mode_enabled
+from torch._C import _has_torch_function
 from torch.compiler import is_dynamo_compiling
 
 from opkiln._ops import ops
-from opkiln._ops.calls import call
+from opkiln._ops.calls import call, dispatcher_of
 from opkiln._weight import PackedWeight
 
 _linear = ops.linear.default
-_linear_directly = _linear._op
+_linear_directly = dispatcher_of(_linear)
 _embedding = ops.embedding.default
 _int4mv = ops.int4mv.default
 
@@ -37,7 +38,9 @@ def linear(
         raise _not_packed(qw)
     # What call() would do, without two Python frames: they cost as much as a small product.
     if not is_dynamo_compiling() and is_inference_mode_enabled():
-        return _linear_directly(x, bias, activations, *qw._kept_arguments)
+        args = (x, bias, activations, *qw._kept_arguments)
+        if not _has_torch_function(args):
+            return _linear_directly(*args)
     return call(_linear, x, bias, activations, *qw._arguments())
 
 

@@ -105,7 +105,7 @@ class Sizes {
       ellipsis_rank_ = extra;
     }
     for (size_t index = 0; index < rule.sizes.size(); ++index) {
-      const std::optional<int> symbol = rule.sizes[index].bare_symbol();
+      const std::optional<int>& symbol = rule.sizes[index].bare_symbol;
       if (symbol && !bound_[*symbol]) bind(*symbol, view.sizes[dim_of(rule, index, extra)]);
     }
     return Status::success();
@@ -169,9 +169,10 @@ class Sizes {
 
   Status size_of(const Argument& arg, size_t index, int64_t& size) const {
     const SizeRule& rule = arg.shape_rule.sizes[index];
-    size = evaluate(rule, values_).value_or(-1);
-    OPKILN_REQUIRE(size >= 0, "%s has no valid shape: %s is negative, too large or divides by zero",
-                   arg.name, rule.text.c_str());
+    if (rule.bare_symbol) size = values_[*rule.bare_symbol];
+    OPKILN_REQUIRE((rule.bare_symbol || evaluate(rule, values_, size)) && size >= 0,
+                   "%s has no valid shape: %s is negative, too large or divides by zero", arg.name,
+                   rule.text.c_str());
     return Status::success();
   }
 

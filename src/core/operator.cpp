@@ -89,7 +89,7 @@ Status check_symbols_are_known(const Operator& op) {
   const auto bare_names = [](const Argument& arg) {
     Known names;
     for (const SizeRule& size : arg.shape_rule.sizes) {
-      if (const auto symbol = size.bare_symbol(); symbol && !arg.is_output()) names.set(*symbol);
+      if (size.bare_symbol && !arg.is_output()) names.set(*size.bare_symbol);
     }
     return names;
   };

@@ -40,6 +40,9 @@ class Parser {
     rule.is_bound = accept("at_most(");
     if (!sum() || (rule.is_bound && !accept(")"))) return false;
     rule.text = start.substr(0, start.size() - rest_.size());
+    if (!rule.is_bound && rule.terms.size() == 1 && rule.terms[0].code == Code::kSymbol) {
+      rule.bare_symbol = static_cast<int>(rule.terms[0].value);
+    }
     return rule.terms.size() <= kMaxTerms;
   }
 
@@ -160,11 +163,6 @@ const char* name_of(Code code) {
   return kNames[static_cast<int>(code)];
 }
 
-std::optional<int> SizeRule::bare_symbol() const {
-  if (is_bound || terms.size() != 1 || terms[0].code != Code::kSymbol) return std::nullopt;
-  return static_cast<int>(terms[0].value);
-}
-
 Status parse_shape(std::string_view text, SymbolNames& symbols, ShapeRule& rule) {
   OPKILN_REQUIRE(text.size() <= kMaxRuleLength, "its shape is longer than %zu characters",
                  kMaxRuleLength);
@@ -177,7 +175,7 @@ Status parse_shape(std::string_view text, SymbolNames& symbols, ShapeRule& rule)
   return Status::success();
 }
 
-std::optional<int64_t> evaluate(const SizeRule& rule, const int64_t* symbol_values) {
+bool evaluate(const SizeRule& rule, const int64_t* symbol_values, int64_t& value) {
   // The top of the stack is kept apart, since most rules have one term.
   int64_t top = 0;
   int64_t below[kMaxTerms];
@@ -187,10 +185,11 @@ std::optional<int64_t> evaluate(const SizeRule& rule, const int64_t* symbol_valu
       below[depth++] = top;
       top = term.code == Code::kNumber ? term.value : symbol_values[term.value];
     } else if (depth == 0 || !apply(term.code, below[--depth], top, top)) {
-      return std::nullopt;
+      return false;
     }
   }
-  return top;
+  value = top;
+  return true;
 }
 
 }  // namespace opkiln::core

@@ -31,7 +31,7 @@ struct SizeRule {
   bool is_bound = false;  // at_most(...)
 
   // The symbol's index if the rule is a bare name, which can take the size that it finds.
-  std::optional<int> bare_symbol() const;
+  std::optional<int> bare_symbol;
 };
 
 struct ShapeRule {
@@ -42,8 +42,8 @@ struct ShapeRule {
 // Parses "[..., K / 2]", adding the names it meets to `symbols`.
 Status parse_shape(std::string_view text, SymbolNames& symbols, ShapeRule& rule);
 
-// Empty on overflow or division by zero.
-std::optional<int64_t> evaluate(const SizeRule& rule, const int64_t* symbol_values);
+// False on overflow or division by zero.
+bool evaluate(const SizeRule& rule, const int64_t* symbol_values, int64_t& value);
 
 const char* name_of(Term::Code code);
 

@@ -125,7 +125,8 @@ TEST(ShapeRule, EvaluatesAsPythonDoes) {
     core::SymbolNames symbols;
     core::ShapeRule rule;
     EXPECT_STREQ(core::parse_shape(text, symbols, rule).message(), "");
-    return core::evaluate(rule.sizes.at(0), &n);
+    int64_t value = 0;
+    return core::evaluate(rule.sizes.at(0), &n, value) ? std::optional(value) : std::nullopt;
   };
   EXPECT_EQ(value("[2 + N * 3 - 1]", 5), 16);
   EXPECT_EQ(value("[ (2 + N) * 3 / 2 ]", 5), 10);

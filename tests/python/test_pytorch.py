@@ -1,5 +1,7 @@
 """The low-bit ops under PyTorch's own checks, its compiler and its allocator."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -74,3 +76,28 @@ def test_calls_leak_nothing(columns):
     before = heap_in_use()
     call(calls)
     assert heap_in_use() - before < 8 * calls
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_subclasses_and_modes_see_the_call(mode):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    qw, x = opkiln.quantize_weight(torch.randn(16, 32)), torch.randn(2, 32)
+    watched = dataclasses.replace(qw, scales=qw.scales.as_subclass(Watched))
+    with mode():
+        assert type(opkiln.linear(x.as_subclass(Watched), qw)) is Watched
+        assert type(opkiln.linear(x, watched)) is Watched
+        with Watching():
+            opkiln.linear(x, qw)
+    assert seen.count(torch.ops.opkiln.linear.default) == 3

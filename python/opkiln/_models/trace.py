@@ -13,6 +13,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opkiln._ops.calls import dispatcher_of
+
 _aten = torch.ops.aten
 # The ops of PyTorch that a trace may hold, and their forms that write to a given tensor.
 _OUT_FORMS = {
@@ -57,7 +59,10 @@ class Trace:
 
     def as_function(self) -> Callable[..., torch.Tensor]:
         """Call it in inference mode."""
-        steps = [(call.op._op, [*call.args], _places(call), call.results) for call in self.calls]
+        steps = [
+            (dispatcher_of(call.op), [*call.args], _places(call), call.results)
+            for call in self.calls
+        ]
 
         def replay(*inputs: torch.Tensor) -> torch.Tensor:
             known = dict(zip(self.inputs, inputs, strict=True))

@@ -1,11 +1,22 @@
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import is_grad_enabled, is_inference_mode_enabled
-from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd
+from torch._C import (
+    _any_requires_grad,
+    _AutoDispatchBelowAutograd,
+    _dispatch_call_boxed,
+    _has_torch_function,
+)
 from torch.compiler import is_dynamo_compiling
 
 _Result = TypeVar("_Result")
+
+
+def dispatcher_of(op: Callable[..., _Result]) -> Callable[..., _Result]:
+    """``op`` without its slow search for ``__torch_function__``, which the caller rules out."""
+    return MethodType(_dispatch_call_boxed, op._handle)  # type: ignore[attr-defined]
 
 
 def call(op: Callable[..., _Result], *args: Any) -> _Result:
@@ -13,10 +24,9 @@ def call(op: Callable[..., _Result], *args: Any) -> _Result:
 
     The wrapper costs several microseconds, even under ``no_grad``.
     """
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or _has_torch_function(args):
         return op(*args)
-    # _op is what OpOverload.__call__ forwards to, one Python frame later.
-    direct: Callable[..., _Result] = op._op  # type: ignore[attr-defined]
+    direct = dispatcher_of(op)
     if is_inference_mode_enabled() or (is_grad_enabled() and _any_requires_grad(*args)):
         return direct(*args)
     with _AutoDispatchBelowAutograd():
