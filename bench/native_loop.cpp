@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -71,8 +72,10 @@ TensorView view_of(void* data, DType dtype, std::initializer_list<int64_t> shape
 }
 
 Status run(const detail::OpTable& table, const Products& it) {
-  std::vector<core::Operator> ops;
-  OPKILN_TRY(core::compile_library(table, ops));
+  // Compiling the declarations takes as long as a hundred small products.
+  static std::map<const detail::OpTable*, std::vector<core::Operator>> compiled;
+  std::vector<core::Operator>& ops = compiled[&table];
+  if (ops.empty()) OPKILN_TRY(core::compile_library(table, ops));
   const auto op = std::find_if(ops.begin(), ops.end(), [](const core::Operator& candidate) {
     return candidate.full_name == "opkiln::linear";
   });

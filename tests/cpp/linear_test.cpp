@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <string>
 
+#include "backends/cpu/blocking.h"
 #include "support/harness.h"
 #include "support/weights.h"
 
@@ -15,7 +17,7 @@ const std::string kModes[] = {"float", "int8", "int8_per_token"};
 double rounding_of(int64_t depth) { return 4e-6 * (1 + std::sqrt(static_cast<double>(depth))); }
 
 int64_t any_tokens(Random& random) {
-  return random() % 8 == 0 ? between(random, 20, 60) : between(random, 0, 14);
+  return random() % 8 == 0 ? between(random, 15, 60) : between(random, 0, 14);
 }
 
 Arguments with_input(Arguments weight, const Tensor& x, const std::string& mode) {
@@ -100,6 +102,48 @@ TEST(Linear, ManyTasksMatchTheReference) {
                                      with_input(random_weight(random, rows, columns, 4), x, mode),
                                      rounding_of(columns));
     }
+  }
+}
+
+// Float16 scales are read in place, from one to four rows of tiles at once.
+TEST_P(EveryWidth, OneTokenMatchesTheReferenceFromEachNumberOfStreams) {
+  const int64_t bits = GetParam();
+  Random random(bits);
+  const int64_t columns = 8190 / bits;
+  const int64_t row_tiles = between(random, 17, 19);
+  Arguments weight = weight_of(Tensor::full(DType::kUInt8, {1, columns}, 0), bits, 32, 1);
+  const int64_t group_size = std::array<int64_t, 4>{32, 128, 1024, 9600}[bits % 4];
+  const auto set = [&](const char* name, DType dtype, std::vector<int64_t> shape, double limit) {
+    shape.push_back(16);
+    weight.insert_or_assign(name, Tensor::uniform(dtype, shape, -limit, limit, random));
+  };
+  weight["out_features"] = 16 * row_tiles - 3;
+  weight["group_size"] = group_size;
+  set("codes", DType::kInt32, {row_tiles, ceil_div(columns, 32), bits}, 0x1p31);
+  const Tensor x = Tensor::uniform(DType::kFloat32, {1, columns}, -1, 1, random);
+  for (const char* name : {"scales", "offsets"}) {
+    set(name, DType::kFloat16, {row_tiles, ceil_div(columns, group_size)}, 1.0 / (1 << bits));
+    for (const char* mode : {"float", "int8"}) {
+      expect_kernels_match_reference("opkiln::linear", with_input(weight, x, mode),
+                                     rounding_of(columns));
+    }
+  }
+}
+
+TEST(ShrinkingTasks, CoverEachItemOnceAndInOrder) {
+  Random random(3);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int64_t items = between(random, 0, int64_t{1} << between(random, 0, 26));
+    const cpu::ShrinkingTasks tasks(items, between(random, 0, 1 << between(random, 0, 22)),
+                                    static_cast<int>(between(random, 1, 40)),
+                                    pick(random, {1, 2, 4}));
+    int64_t covered = 0;
+    for (int64_t task = 0; task < tasks.count(); ++task) {
+      const auto [begin, end] = tasks.range(task);
+      ASSERT_TRUE(begin == covered && end > begin) << "trial " << trial;
+      covered = end;
+    }
+    ASSERT_EQ(covered, items) << "trial " << trial;
   }
 }
 

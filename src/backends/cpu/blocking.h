@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "opkiln/tensor_view.h"
 
@@ -29,6 +30,49 @@ inline int64_t items_per_task(int64_t items, int64_t bytes, int threads) {
   return std::max(ceil_div(items, each * threads),
                   ceil_div(kFewestBytes, std::max<int64_t>(bytes, 1)));
 }
+
+// Tasks that shrink, for items that each stream `bytes` from memory. A new task restarts the
+// prefetchers, so the first are long; the last are short, so that the threads end together.
+// Each wave of tasks, one for each thread, takes half of what is left.
+class ShrinkingTasks {
+ public:
+  // All but the last wave's tasks are multiples of `multiple` items.
+  ShrinkingTasks(int64_t items, int64_t bytes, int threads, int multiple) : items_(items) {
+    constexpr int64_t kFewestBytes = 32768;
+    // Among many threads, one is more likely to be late.
+    const int64_t good_bytes = threads > 4 ? 65536 : 196608;
+    threads_ = std::clamp<int64_t>(items * bytes / kFewestBytes, 1, threads);
+    int64_t left = items;
+    for (; threads_ > 1 && waves_ + 1 < kMostWaves; ++waves_) {
+      const int64_t length = left / threads_ / 2 / multiple * multiple;
+      if (length * bytes < good_bytes) break;
+      lengths_[waves_] = length;
+      left -= length * threads_;
+    }
+    lengths_[waves_] = std::max<int64_t>(ceil_div(left, threads_), 1);
+    count_ = waves_ * threads_ + ceil_div(left, lengths_[waves_]);
+  }
+
+  int64_t count() const { return count_; }
+
+  // The first item of a task, and one past its last.
+  std::pair<int64_t, int64_t> range(int64_t task) const {
+    int64_t begin = 0;
+    const int64_t* length = lengths_;
+    for (; task >= threads_; task -= threads_) begin += *length++ * threads_;
+    begin += task * *length;
+    return {begin, std::min(begin + *length, items_)};
+  }
+
+ private:
+  static constexpr int kMostWaves = 12;
+
+  int64_t items_;
+  int64_t threads_;
+  int64_t count_;
+  int waves_ = 0;  // Before the last.
+  int64_t lengths_[kMostWaves];
+};
 
 // Calls `body` with `count`, from 1 to Most, as a std::integral_constant.
 template <int Most, class Body>

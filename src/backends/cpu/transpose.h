@@ -35,20 +35,22 @@ OPKILN_ALWAYS_INLINE U32 alternate_groups(U32 a, U32 b,
   return __builtin_shufflevector(a, b, (Lane / 4 * 8 + 4 * Parity + Lane % 4)...);
 }
 
+// Transposes the square of words that each four lanes of four vectors make.
+OPKILN_ALWAYS_INLINE void transpose_fours(U32* four) {
+  const U32 low01 = interleave<1, 0>(four[0], four[1], Lanes{});
+  const U32 low23 = interleave<1, 0>(four[2], four[3], Lanes{});
+  const U32 high01 = interleave<1, 1>(four[0], four[1], Lanes{});
+  const U32 high23 = interleave<1, 1>(four[2], four[3], Lanes{});
+  four[0] = interleave<2, 0>(low01, low23, Lanes{});
+  four[1] = interleave<2, 1>(low01, low23, Lanes{});
+  four[2] = interleave<2, 0>(high01, high23, Lanes{});
+  four[3] = interleave<2, 1>(high01, high23, Lanes{});
+}
+
 // Transposes a square of words: first within each four lanes, then those groups as wholes.
 OPKILN_ALWAYS_INLINE void transpose(U32 (&rows)[kLanes]) {
   OPKILN_UNROLL
-  for (int first = 0; first < kLanes; first += 4) {
-    U32* four = rows + first;
-    const U32 low01 = interleave<1, 0>(four[0], four[1], Lanes{});
-    const U32 low23 = interleave<1, 0>(four[2], four[3], Lanes{});
-    const U32 high01 = interleave<1, 1>(four[0], four[1], Lanes{});
-    const U32 high23 = interleave<1, 1>(four[2], four[3], Lanes{});
-    four[0] = interleave<2, 0>(low01, low23, Lanes{});
-    four[1] = interleave<2, 1>(low01, low23, Lanes{});
-    four[2] = interleave<2, 0>(high01, high23, Lanes{});
-    four[3] = interleave<2, 1>(high01, high23, Lanes{});
-  }
+  for (int first = 0; first < kLanes; first += 4) transpose_fours(rows + first);
   OPKILN_UNROLL
   for (int round = 0; round < kLanes / 8; ++round) {
     U32 dealt[kLanes];

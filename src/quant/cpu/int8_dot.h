@@ -78,7 +78,7 @@ struct Dot {
   static constexpr int kCodeBias = 0;
   static constexpr int kRun = Bits == 8 ? 8 : 128 >> kClass;
   // Where a step has several runs, its int32 sums need registers too.
-  static constexpr int kPanelTokens = kClass == 4 || kClass == 7 ? 4 : 3;
+  static constexpr int kPanelTokens = kClass == 5 || kClass == 6 ? 3 : 4;
 
   using I16 = int16_t __attribute__((vector_size(32)));
 
@@ -97,7 +97,7 @@ struct Dot {
     OPKILN_UNROLL
     for (int index = 0; index < kOperands; ++index) {
       // Or the compiler keeps the first plane's broadcasts for the second, on the stack.
-      if (index == kQuads) asm("" : "+r"(x));
+      if (Tokens > 1 && index == kQuads) asm("" : "+r"(x));
       U32 codes[Vectors];
       OPKILN_UNROLL
       for (int v = 0; v < Vectors; ++v) codes[v] = operand(index, v);

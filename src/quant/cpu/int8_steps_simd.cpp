@@ -1,7 +1,7 @@
 #include "quant/cpu/int8_steps.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cfloat>
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
@@ -17,14 +17,13 @@ OPKILN_ALWAYS_INLINE float greatest(I32 bits) { return bit_cast<float>(simd::red
 // Quad q holds columns 2q, 2q + 16, 2q + 1 and 2q + 17, which is the two halves interleaved.
 OPKILN_ALWAYS_INLINE void write_step(const I32* low, const I32* high, float scale, int zero_point,
                                      Int8Step& step) {
-  uint16_t pairs[kTileColumns / 2];
   I32 sums = {};
   OPKILN_UNROLL
   for (int v = 0; v < kHalfVectors; ++v) {
-    simd::narrow(pairs + v * kLanes, bit_cast<U32>((low[v] & 0xff) | ((high[v] & 0xff) << 8)));
+    simd::narrow(reinterpret_cast<uint16_t*>(step.quads) + v * kLanes,
+                 bit_cast<U32>((low[v] & 0xff) | ((high[v] & 0xff) << 8)));
     sums += low[v] + high[v];
   }
-  std::memcpy(step.quads, pairs, sizeof(pairs));
   const int32_t sum = simd::reduce_sum(sums);
   step.scale = scale;
   step.start = -zero_point * sum;
@@ -69,22 +68,30 @@ OPKILN_ALWAYS_INLINE I32 unless_padding(I32 values, int64_t column, int64_t colu
 }  // namespace
 
 void StepWriter::round_blocks(int64_t token, int64_t slot) const {
-  write_slot(
-      *this, slot,
-      [&](int64_t first, int count, float* values) { x.load(token, first, count, values); },
-      [](const float* values, int64_t /*column*/, I32* rounded) {
-        I32 peak = {};
-        OPKILN_UNROLL
-        for (int v = 0; v < kBlockVectors; ++v) {
-          peak = simd::max(peak, magnitude_bits(simd::load(values + v * kLanes)));
-        }
-        const Rounding rounding = block_rounding(greatest(peak));
-        OPKILN_UNROLL
-        for (int v = 0; v < kBlockVectors; ++v) {
-          rounded[v] = round_within(simd::load(values + v * kLanes) * rounding.inverse, -128, 127);
-        }
-        return rounding.scale;
-      });
+  // A block's steps all wait for each other, so each is done for a whole chunk before the next.
+  Rounding roundings[kChunkSteps];
+  const auto load = [&](int64_t first, int count, float* values) {
+    x.load(token, first, count, values);
+    for (int k = 0; k < count; k += kTileColumns) {
+      I32 peak = magnitude_bits(simd::load(values + k));
+      OPKILN_UNROLL
+      for (int v = 1; v < kBlockVectors; ++v) {
+        peak = simd::max(peak, magnitude_bits(simd::load(values + k + v * kLanes)));
+      }
+      const Rounding rounding = block_rounding(greatest(peak));
+      roundings[k / kTileColumns] = rounding;
+      // The scale carries a NaN or an infinity to the output. Other values fit int8 unclamped.
+      if (!(rounding.scale <= FLT_MAX)) std::fill_n(values + k, kTileColumns, 0.0F);
+    }
+  };
+  write_slot(*this, slot, load, [&](const float* values, int64_t column, I32* rounded) {
+    const Rounding& rounding = roundings[(column & (weights.chunk_columns() - 1)) / kTileColumns];
+    OPKILN_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      rounded[v] = simd::round_to_int(simd::load(values + v * kLanes) * rounding.inverse);
+    }
+    return rounding.scale;
+  });
 }
 
 Rounding StepWriter::round_token(int64_t token, int64_t slot) const {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/nibbles.h"
 #include "backends/cpu/panel_gemm.h"
@@ -30,6 +31,11 @@ template <class Body>
 auto visit_format(const TileMatrix& weights, const Body& body) {
   if (weights.nibbles_in_order) return body(Format<4, true>{});
   return visit_bits(weights.bits, [&](auto bits) { return body(Format<bits(), false>{}); });
+}
+
+// Past this, dequantizing once into a panel is cheaper than unpacking for every few tokens.
+int64_t most_streamed_tokens(int bits) {
+  return kLanes == 8 && bits == 4 ? 24 : 2 * kStreamedTokens;
 }
 
 struct FloatStep {
@@ -66,63 +72,77 @@ void prepare_token(const FloatRows& x, int64_t token, const TileMatrix& weights,
   }
 }
 
-// Each vector of codes costs an extraction and a conversion, then one FMA for each token.
+// Each vector of codes costs an extraction and a conversion, then one FMA for each token. A tile's
+// vectors share each broadcast of an activation.
 template <class Format, int Tokens>
 OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* tile, const FloatStep* x,
-                                        F32 (&dots)[Tokens]) {
+                                        F32 (&dots)[Tokens][kTileVectors]) {
   // An FMA takes four cycles, so few tokens need several independent sums.
-  constexpr int kChains = Tokens >= 4 ? 1 : 4 / Tokens;
-  F32 partial[Tokens][kChains];
+  constexpr int kChains = std::max(4 / (Tokens * kTileVectors), 1);
+  F32 partial[Tokens][kTileVectors][kChains];
   OPKILN_UNROLL
   for (int index = 0; index < kTileColumns; ++index) {
     const int quad = index / 8 + index % 2 * 4;
     const int byte = index % 8 / 2;
-    const F32 code = Format::kInPlace
-                         ? scaled_nibble(simd::load(tile + index / 8 * kTileRows), index % 8)
-                         : unpack_float<Format::kBits>(tile, quad, byte);
+    F32 codes[kTileVectors];
+    OPKILN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      const uint32_t* words = tile + v * kLanes;
+      codes[v] = Format::kInPlace
+                     ? scaled_nibble(simd::load(words + index / 8 * kTileRows), index % 8)
+                     : unpack_float<Format::kBits>(words, quad, byte);
+    }
     OPKILN_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const FloatStep& step = x[t * kChunkSteps];
       const F32 value = simd::splat(step.values[Format::column(quad, byte)]);
-      F32& sum = partial[t][index % kChains];
-      if (index == 0) sum = simd::splat(step.start);
-      sum = index == 0 || index >= kChains ? simd::fma(code, value, sum) : code * value;
+      OPKILN_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        F32& sum = partial[t][v][index % kChains];
+        if (index == 0) sum = simd::splat(step.start);
+        sum = index == 0 || index >= kChains ? simd::fma(codes[v], value, sum) : codes[v] * value;
+        simd::pin(sum);
+      }
     }
   }
   OPKILN_UNROLL
-  for (int t = 0; t < Tokens; ++t) {
-    dots[t] = partial[t][0];
-    OPKILN_UNROLL
-    for (int chain = 1; chain < kChains; ++chain) dots[t] += partial[t][chain];
+  for (int at = 0; at < Tokens * kTileVectors; ++at) {
+    const F32* chains = partial[at / kTileVectors][at % kTileVectors];
+    dots[at / kTileVectors][at % kTileVectors] =
+        std::accumulate(chains + 1, chains + kChains, chains[0]);
   }
 }
 
 template <class Format, int Tokens>
-void stream_kernel(const TileMatrix& weights, const Chunk* chunks, const FloatStep* x,
-                   float* sums) {
-  constexpr int kStreams = streams_for(Tokens);
+__attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chunk* chunks,
+                                            int streams, const FloatStep* x, float* sums) {
   const int step_shift = weights.step_shift;
+  const int group_shift = weights.group_shift;
   const bool has_offsets = weights.has_offsets;
-  for (int64_t step = 0; step < chunks->steps; ++step, ++x) {
-    _Pragma("GCC unroll 1") for (int stream = 0; stream < kStreams; ++stream) {
-      const Chunk& chunk = chunks[stream];
-      const uint32_t* tile = chunk.tiles + (step >> step_shift) * Format::kBits * kTileRows;
-      fetch_upcoming<Format::kBits, kStreams>(chunk.upcoming, step >> step_shift);
-      for (int lane = 0; lane < kTileRows; lane += kLanes) {
-        // Or the compiler broadcasts the activations once for every stream, onto the stack.
-        asm volatile("" : "+r"(x));
-        F32 dots[Tokens];
-        multiply_step<Format>(tile + lane, x, dots);
-        const F32 scales = chunk.scales.at(step, lane);
-        const F32 offsets = has_offsets ? chunk.offsets.at(step, lane) : F32{};
+  const int steps = chunks->steps;
+  for (int64_t step = 0; step < steps; ++step, ++x) {
+    const int64_t distance = (step >> step_shift) * Format::kBits * kTileRows;
+    float* own = sums;
+    for (const Chunk* chunk = chunks; chunk != chunks + streams;
+         ++chunk, own += Tokens * kTileRows) {
+      fetch_upcoming<Format::kBits, streams_for(Tokens)>(chunk->upcoming + distance * 4);
+      // Or the compiler broadcasts the activations once for all streams, onto the stack.
+      asm volatile("" : "+r"(x));
+      F32 dots[Tokens][kTileVectors];
+      multiply_step<Format>(chunk->tiles + distance, x, dots);
+      const auto add = [&](const StepValues& values, const auto& factor) {
+        F32 rows[kTileVectors];
+        values.read(step, step >> group_shift, rows);
         OPKILN_UNROLL
-        for (int t = 0; t < Tokens; ++t) {
-          float* target = sums + (stream * Tokens + t) * kTileRows + lane;
-          F32 sum = simd::fma(dots[t], scales, simd::load(target));
-          if (has_offsets) sum = simd::fma(offsets, simd::splat(x[t * kChunkSteps].sum), sum);
-          simd::store(target, sum);
+        for (int at = 0; at < Tokens * kTileVectors; ++at) {
+          const int v = at % kTileVectors;
+          float* sum = own + at * kLanes;
+          simd::store(sum, simd::fma(factor(at / kTileVectors, v), rows[v], simd::load(sum)));
         }
-      }
+      };
+      add(chunk->scales, [&](int t, int v) { return dots[t][v]; });
+      if (!has_offsets) continue;
+      add(chunk->offsets, [&](int t, int /*v*/) { return simd::splat(x[t * kChunkSteps].sum); });
     }
   }
 }
@@ -135,15 +155,15 @@ void dequantize_chunk(const TileMatrix& weights, const Chunk& chunk, float* pane
   const I32 zero_point = simd::splat(weights.zero_point);
   for (int index = 0; index < chunk.steps >> shift; ++index) {
     const uint32_t* tile = chunk.tiles + index * kTileWords;
-    fetch_upcoming<Format::kBits>(chunk.upcoming, index);
+    fetch_upcoming<Format::kBits>(chunk.upcoming + index * kTileBytes<Format::kBits>);
+    F32 scales[2][kTileVectors];
+    F32 offsets[2][kTileVectors] = {};
+    for (int half = 0; half < 2; ++half) {
+      const int step = (index << shift) + (half & shift);
+      chunk.scales.read(step, step >> weights.group_shift, scales[half]);
+      if (weights.has_offsets) chunk.offsets.read(step, step >> weights.group_shift, offsets[half]);
+    }
     for (int lane = 0; lane < kTileRows; lane += kLanes) {
-      F32 scales[2];
-      F32 offsets[2];
-      for (int half = 0; half < 2; ++half) {
-        const int step = (index << shift) + (half & shift);
-        scales[half] = chunk.scales.at(step, lane);
-        offsets[half] = weights.has_offsets ? chunk.offsets.at(step, lane) : F32{};
-      }
       OPKILN_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
         const U32 codes = unpack_quad<Format::kBits>(tile + lane, quad);
@@ -151,8 +171,9 @@ void dequantize_chunk(const TileMatrix& weights, const Chunk& chunk, float* pane
         for (int byte = 0; byte < 4; ++byte) {
           const int k = Format::column(quad, byte);
           const F32 centred = simd::to_float(byte_of(codes, byte) - zero_point);
-          simd::store(panel + (index * kTileColumns + k) * kPanelWidth + lane,
-                      simd::fma(scales[k / 16], centred, offsets[k / 16]));
+          simd::store(
+              panel + (index * kTileColumns + k) * kPanelWidth + lane,
+              simd::fma(scales[k / 16][lane / kLanes], centred, offsets[k / 16][lane / kLanes]));
         }
       }
     }
@@ -191,7 +212,7 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
   const FloatRows input(x, weights.permutation);
   const FloatRows output(y);
   if (y.numel() == 0) return Status::success();
-  if (input.rows > kStreamedTokens) {
+  if (input.rows > most_streamed_tokens(weights.bits)) {
     return panel_gemm(input, DequantizedPanels(weights), bias, output, context);
   }
 
@@ -200,11 +221,13 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
   for (int64_t slot = 0; slot < grid.slots; ++slot) {
     slot < input.rows ? prepare_token(input, slot, weights, grid) : grid.clear(slot);
   }
-  StreamKernel<FloatStep>* kernel = visit_format(weights, [&](auto format) {
-    return visit_streamed_slots(
-        grid.slots, [](auto slots) { return &stream_kernel<decltype(format), slots()>; });
-  });
-  stream_weights(weights, grid, kernel, context, [&](float* sums, int64_t first_row) {
+  const auto kernel_for = [&](int64_t slots) {
+    return visit_format(weights, [&](auto format) {
+      return visit_streamed_slots(
+          slots, [](auto count) { return &stream_kernel<decltype(format), count()>; });
+    });
+  };
+  stream_weights(weights, grid, kernel_for, context, [&](float* sums, int64_t first_row) {
     store_sums<kTileRows>(sums, input.rows, bias, output, 0, first_row);
   });
   return Status::success();

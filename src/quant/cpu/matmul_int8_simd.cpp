@@ -2,6 +2,7 @@
 
 #include "quant/cpu/int8_dot.h"
 #include "quant/cpu/int8_steps.h"
+#include "quant/cpu/int8_token.h"
 #include "quant/cpu/matmul.h"
 #include "quant/cpu/streaming.h"
 #include "quant/visit_bits.h"
@@ -14,6 +15,14 @@ constexpr int kPanelRows = kPanelVectors * kLanes;
 // A task's activations stay in L2 from one strip of rows to the next.
 constexpr int64_t kTaskActivationBytes = 600 << 10;
 
+// Past this, unpacking once into a panel is cheaper than unpacking for every few tokens. Nothing
+// was timed on Arm, where panels may also have a faster instruction.
+int64_t most_streamed_tokens(int bits) {
+  if (kLanes == 4) return kStreamedTokens;
+  const bool is_quick_to_unpack = kLanes == 16 || (bits & (bits - 1)) == 0;
+  return is_quick_to_unpack ? kMostStreamedSlots : 2 * kStreamedTokens;
+}
+
 template <int Operands>
 struct PanelStep {
   U32 operands[Operands][kPanelVectors];
@@ -21,12 +30,12 @@ struct PanelStep {
   F32 offsets[kPanelVectors];
 };
 
-// Adds the products of `steps` steps to sums[stream][token][row]. `source` gives each step's
+// Adds the products of the steps in [first, end) to sums[token][row]. `source` gives each step's
 // operands, scales and offsets. Integer sums are exact, and each step ends in one float
 // multiply-add.
 template <class Dot, int Tokens, class Source, int Vectors = Source::kVectors>
-OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int steps, bool has_offsets,
-                                     const Int8Step* x, float* sums) {
+OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_t end,
+                                     bool has_offsets, const Int8Step* x, float* sums) {
   // Where both kinds of sum don't fit in registers, the floats stay in memory.
   constexpr bool kInRegisters = 2 * Tokens * Vectors + 8 <= simd::kRegisters;
   F32 totals[Tokens][Vectors];
@@ -34,80 +43,78 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int steps, bool has_o
     OPKILN_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       OPKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        constexpr int kRow = Source::kRowVectors;
-        body(t, v, sums + ((v / kRow * Tokens + t) * kRow + v % kRow) * kLanes);
-      }
-    }
-  };
-  const auto add = [&](int t, int v, float* sum, F32 a, F32 b) __attribute__((always_inline)) {
-    if constexpr (kInRegisters) {
-      totals[t][v] = simd::fma(a, b, totals[t][v]);
-    } else {
-      simd::store(sum, simd::fma(a, b, simd::load(sum)));
+      for (int v = 0; v < Vectors; ++v) body(t, v, sums + (t * Vectors + v) * kLanes);
     }
   };
   if (kInRegisters) each_sum([&](int t, int v, float* sum) { totals[t][v] = simd::load(sum); });
-  for (int64_t step = 0; step < steps; ++step) {
+  for (int64_t step = first; step < end; ++step) {
+    // Or the compiler would keep a second copy of the sums on the stack.
+    if (!kInRegisters) asm volatile("" : "+r"(sums));
     I32 dots[Tokens][Vectors];
     Dot::multiply(source.operands(step), x + step, dots);
-    F32 scales[Vectors];
-    source.scales(step, scales);
-    each_sum([&](int t, int v, float* sum) {
-      add(t, v, sum, simd::to_float(dots[t][v]), scales[v] * x[t * kChunkSteps + step].scale);
-    });
-    if (!has_offsets) continue;
-    source.offsets(step, scales);
-    each_sum([&](int t, int v, float* sum) {
-      add(t, v, sum, scales[v], simd::splat(x[t * kChunkSteps + step].sum));
-    });
+    const auto add_step = [&](const F32* offsets) __attribute__((always_inline)) {
+      F32 scales[Vectors];
+      source.scales(step, scales);
+      each_sum([&](int t, int v, float* sum) {
+        const Int8Step& token = x[t * kChunkSteps + step];
+        F32 total = kInRegisters ? totals[t][v] : simd::load(sum);
+        total = simd::fma(simd::to_float(dots[t][v]), scales[v] * token.scale, total);
+        if (offsets != nullptr) total = simd::fma(offsets[v], simd::splat(token.sum), total);
+        kInRegisters ? void(totals[t][v] = total) : simd::store(sum, total);
+      });
+    };
+    if (has_offsets) {
+      F32 offsets[Vectors];
+      source.offsets(step, offsets);
+      add_step(offsets);
+    } else {
+      add_step(nullptr);
+    }
   }
   if (kInRegisters) each_sum([&](int t, int v, float* sum) { simd::store(sum, totals[t][v]); });
 }
 
 template <int Bits, int Streams>
 struct PackedSource {
-  static constexpr int kRowVectors = kTileVectors;
-  static constexpr int kVectors = Streams * kTileVectors;
-  const Chunk* chunks;
+  static constexpr int kVectors = kTileVectors;
+  const Chunk* chunk;
   int step_shift;
+  int group_shift;
 
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
-    const int64_t tile = step >> step_shift;
-    OPKILN_UNROLL
-    for (int stream = 0; stream < Streams; ++stream) {
-      fetch_upcoming<Bits, Streams>(reinterpret_cast<uintptr_t>(chunks[stream].tiles), tile);
-    }
-    return [ this, tile ](int index, int v) __attribute__((always_inline)) {
-      const uint32_t* words = chunks[v / kTileVectors].tiles + tile * Bits * kTileRows;
-      return Dot<Bits>::operand(words + v % kTileVectors * kLanes, index);
+    const uint32_t* tile = chunk->tiles + (step >> step_shift) * Bits * kTileRows;
+    fetch_upcoming<Bits, Streams>(reinterpret_cast<uintptr_t>(tile));
+    return [tile](int index, int v) __attribute__((always_inline)) {
+      return Dot<Bits>::operand(tile + v * kLanes, index);
     };
   }
-  void scales(int64_t step, F32* values) const { read(&Chunk::scales, step, values); }
-  void offsets(int64_t step, F32* values) const { read(&Chunk::offsets, step, values); }
-
-  // Every stream has the same form, so one branch serves them all.
-  OPKILN_ALWAYS_INLINE void read(StepValues Chunk::*kind, int64_t step, F32* values) const {
-    if (__builtin_expect((chunks->*kind).stored != nullptr, 1)) {
-      OPKILN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        values[v] = (chunks[v / kTileVectors].*kind).stored_at(step, v % kTileVectors * kLanes);
-      }
-      return;
-    }
-    OPKILN_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] =
-          simd::load(&(chunks[v / kTileVectors].*kind).converted[step][v % kTileVectors * kLanes]);
-    }
+  void scales(int64_t step, F32* values) const {
+    chunk->scales.read(step, step >> group_shift, values);
+  }
+  void offsets(int64_t step, F32* values) const {
+    chunk->offsets.read(step, step >> group_shift, values);
   }
 };
 
 template <int Bits, int Tokens>
 __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chunk* chunks,
-                                            const Int8Step* x, float* sums) {
-  accumulate<Dot<Bits>, Tokens>(PackedSource<Bits, streams_for(Tokens)>{chunks, weights.step_shift},
-                                chunks->steps, weights.has_offsets, x, sums);
+                                            int streams, const Int8Step* __restrict x,
+                                            float* __restrict sums) {
+  PackedSource<Bits, streams_for(Tokens)> source{chunks, weights.step_shift, weights.group_shift};
+  const int steps = chunks->steps;
+  const bool has_offsets = weights.has_offsets;
+  if constexpr (streams_for(Tokens) == 1) {
+    accumulate<Dot<Bits>, Tokens>(source, 0, steps, has_offsets, x, sums);
+  } else {
+    for (int64_t step = 0; step < steps; ++step) {
+      float* own = sums;
+      source.chunk = chunks;
+      do {
+        accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x, own);
+        own += Tokens * kTileRows;
+      } while (++source.chunk != chunks + streams);
+    }
+  }
 }
 
 // Weights of the next panel, which a call fetches at its own pace.
@@ -118,7 +125,6 @@ struct Upcoming {
 
 template <int Operands, int Tokens>
 struct PanelSource {
-  static constexpr int kRowVectors = kPanelVectors;
   static constexpr int kVectors = kPanelVectors;
   const PanelStep<Operands>* panel;
   const Int8Step* next_tokens;
@@ -144,8 +150,8 @@ __attribute__((flatten, noinline)) void panel_kernel(const PanelStep<Dot<Class>:
                                                      int steps, const Int8Step* x,
                                                      Upcoming upcoming, float* sums) {
   accumulate<PanelDot<Class>, Tokens>(
-      PanelSource<Dot<Class>::kOperands, Tokens>{panel, x + Tokens * kChunkSteps, upcoming}, steps,
-      HasOffsets, x, sums);
+      PanelSource<Dot<Class>::kOperands, Tokens>{panel, x + Tokens * kChunkSteps, upcoming}, 0,
+      steps, HasOffsets, x, sums);
 }
 
 // Unpacks a chunk into the panel's vectors from `first_vector` on.
@@ -166,10 +172,10 @@ void unpack_chunk(const TileMatrix& weights, const Chunk& chunk, int first_vecto
       for (int index = 0; index < Dot<Bits>::kOperands; ++index) {
         panel[step].operands[index][first_vector + v] = operands[index];
       }
-      panel[step].scales[first_vector + v] = chunk.scales.at(step, v * kLanes);
-      if (!weights.has_offsets) continue;
-      panel[step].offsets[first_vector + v] = chunk.offsets.at(step, v * kLanes);
     }
+    const int group = step >> weights.group_shift;
+    chunk.scales.read(step, group, panel[step].scales + first_vector);
+    if (weights.has_offsets) chunk.offsets.read(step, group, panel[step].offsets + first_vector);
   }
 }
 
@@ -182,7 +188,7 @@ void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid
   Chunk chunk;
   // The calls share the fetching of the next chunk from each row of tiles.
   constexpr int kRowTiles = kPanelRows / kTileRows;
-  const int step_bytes = Bits * kTileRows * 4 >> weights.step_shift;
+  const int step_bytes = kTileBytes<Bits> >> weights.step_shift;
   const int64_t calls = ceil_div(slots, kPanelTokens);
   const auto share =
       static_cast<int>(round_up(ceil_div(step_bytes, std::max<int64_t>(calls / kRowTiles, 1)), 32));
@@ -223,7 +229,8 @@ class Int8Product {
         ones_(per_token ? 1 : 0) {}
 
   Status run(Context& context) {
-    return x_.rows + ones_ <= kStreamedTokens ? run_streamed(context) : run_panels(context);
+    return x_.rows + ones_ <= most_streamed_tokens(weights_.bits) ? run_streamed(context)
+                                                                  : run_panels(context);
   }
 
  private:
@@ -231,11 +238,16 @@ class Int8Product {
     block_slots_ = streamed_slots(x_.rows + ones_);
     OPKILN_TRY(round_activations(context));
     for (int64_t slot = x_.rows + ones_; slot < block_slots_; ++slot) grid_.clear(slot);
-    StreamKernel<Int8Step>* kernel = visit_bits(weights_.bits, [&](auto bits) {
-      return visit_streamed_slots(
-          block_slots_, [](auto slots) { return &stream_kernel<decltype(bits)::value, slots()>; });
-    });
-    stream_weights(weights_, grid_, kernel, context,
+    StreamKernel<Int8Step>* const lone = block_slots_ == 1 ? int8_token_kernel(weights_) : nullptr;
+    const auto kernel_for = [&](int64_t slots) {
+      if (lone != nullptr) return lone;
+      return visit_bits(weights_.bits, [&](auto bits) {
+        constexpr int kBits = bits();
+        return visit_streamed_slots(slots,
+                                    [](auto count) { return &stream_kernel<kBits, count()>; });
+      });
+    };
+    stream_weights(weights_, grid_, kernel_for, context,
                    [&](float* sums, int64_t first_row) { finish<kTileRows>(sums, 0, first_row); });
     return Status::success();
   }
@@ -256,18 +268,17 @@ class Int8Product {
     const auto multiply =
         visit_bits(weights_.bits, [](auto bits) { return &multiply_strip<bits()>; });
     const int64_t strip_bytes = weights_.columns * weights_.bits * kPanelRows / 8;
-    const int64_t run =
-        cpu::items_per_task(strips, strip_bytes * block_slots_, 4 * context.threads());
-    const int64_t runs = ceil_div(strips, run);
-    context.parallel_for(blocks() * runs, [&](int64_t task, int worker) {
-      const int64_t block = task / runs;
-      const int64_t slots = tokens_of(block) + ones_;
+    const cpu::ShrinkingTasks tasks(blocks() * strips, strip_bytes * block_slots_,
+                                    context.threads(), 1);
+    context.parallel_for(tasks.count(), [&](int64_t task, int worker) {
       float* sums = workspaces + worker * workspace;
-      const int64_t first = task % runs * run;
-      for (int64_t strip = first; strip < std::min(first + run, strips); ++strip) {
+      for (auto [item, end] = tasks.range(task); item < end; ++item) {
+        const int64_t block = item / strips;
+        const int64_t slots = tokens_of(block) + ones_;
+        const int64_t first_row = item % strips * kPanelRows;
         std::fill_n(sums, slots * kPanelRows, 0.0F);
-        multiply(weights_, strip * kPanelRows, grid_, block * block_slots_, slots, sums);
-        finish<kPanelRows>(sums, block, strip * kPanelRows);
+        multiply(weights_, first_row, grid_, block * block_slots_, slots, sums);
+        finish<kPanelRows>(sums, block, first_row);
       }
     });
     return Status::success();

@@ -17,26 +17,39 @@ using cpu::OPKILN_SIMD::prefetch;
 using cpu::OPKILN_SIMD::prefetch_address;
 using cpu::OPKILN_SIMD::store_sums;
 
-// Up to this many tokens, unpacking a panel costs more than it saves.
+// The most tokens of one streaming kernel.
 inline constexpr int kStreamedTokens = kLanes == 16 ? 8 : 4;
+// And of several in turn, on a chunk that stays in L1.
+inline constexpr int kMostStreamedSlots = 32;
 
 // A core keeps only so many reads in flight for one run of addresses. So where memory is the limit,
-// a thread reads two rows of tiles at once, which lie far apart.
-inline constexpr int kMostStreams = 2;
+// a thread reads several rows of tiles at once, which lie far apart.
+inline constexpr int kMostStreams = 4;
+// In bytes. The hardware takes a while to notice each stream.
+inline constexpr int64_t kShortestStream = 65536;
 
-// Past two tokens the arithmetic sets the pace, and a second stream's sums would not fit.
-constexpr int streams_for(int64_t tokens) { return tokens <= 2 ? kMostStreams : 1; }
+// Past two tokens the arithmetic sets the pace.
+constexpr int streams_for(int64_t tokens) {
+  return tokens <= 2 ? kMostStreams / static_cast<int>(tokens) : 1;
+}
 
 // Call it for each tile that is used, so that the requests to memory are spread out.
 template <int Bits, int Streams = 1>
-OPKILN_ALWAYS_INLINE void fetch_upcoming(uintptr_t upcoming, int64_t tile) {
-  constexpr int kTileBytes = Bits * kTileRows * 4;
-  constexpr int kDistance = Streams == 1 ? 4096 : 1024;
-  prefetch_address(upcoming + kDistance + tile * kTileBytes, kTileBytes);
+OPKILN_ALWAYS_INLINE void fetch_upcoming(uintptr_t tile) {
+  prefetch_address(tile + (Streams == 1 ? 4096 : 1024), kTileBytes<Bits>);
+}
+
+// Nothing has asked for a task's first lines, and its streams should not wait for them in turn.
+inline void fetch_start(const Chunk& chunk) {
+  prefetch_address(chunk.upcoming, 512);
+  if (chunk.scales.stored != nullptr) prefetch(chunk.scales.stored, 0, 256);
 }
 
 // Streaming kernels exist for powers of two, which bounds the build's size.
-inline int64_t streamed_slots(int64_t tokens) { return tokens <= 2 ? tokens : round_up(tokens, 4); }
+inline int64_t streamed_slots(int64_t tokens) {
+  const int64_t rest = tokens % kStreamedTokens;
+  return tokens - rest + (rest <= 2 ? rest : round_up(rest, 4));
+}
 
 template <int Most = kStreamedTokens, class Body>
 auto visit_streamed_slots(int64_t slots, const Body& body) {
@@ -67,30 +80,43 @@ struct StepGrid {
 
 // Adds the products of a chunk from each stream to sums[stream][token][row].
 template <class Step>
-using StreamKernel = void(const TileMatrix& weights, const Chunk* chunks, const Step* x,
-                          float* sums);
+using StreamKernel = void(const TileMatrix& weights, const Chunk* chunks, int streams,
+                          const Step* x, float* sums);
 
-// Calls finish(sums, first_row) with the sums of each row of tiles.
-template <class Step, class Finish>
-void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, StreamKernel<Step>* kernel,
+// Calls finish(sums, first_row) with the sums of each row of tiles. kernel_for(slots) gives the
+// kernel for up to kStreamedTokens.
+template <class Step, class KernelFor, class Finish>
+void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const KernelFor& kernel_for,
                     Context& context, const Finish& finish) {
-  const int streams = streams_for(x.slots);
+  const int64_t last_slot = (x.slots - 1) / kStreamedTokens * kStreamedTokens;
+  StreamKernel<Step>* const widest = kernel_for(kStreamedTokens);
+  StreamKernel<Step>* const last = kernel_for(x.slots - last_slot);
   const int64_t bytes = weights.columns * weights.bits * kTileRows / 8;
-  const int64_t grain = round_up(
-      cpu::items_per_task(weights.row_tiles(), bytes * x.slots, context.threads()), streams);
-  context.parallel_ranges(weights.row_tiles(), grain, [&](int64_t begin, int64_t end) {
+  const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * x.slots, context.threads(),
+                                  streams_for(x.slots));
+  // One token's steps follow each other, so they too can be read past the end of a chunk.
+  const bool takes_rows = x.slots == 1 && weights.is_read_in_place;
+  context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
+    const auto [begin, end] = tasks.range(task);
     Chunk chunks[kMostStreams];
-    const int64_t spacing = ceil_div(end - begin, streams);
+    const int fitting = (end - begin) * bytes < kMostStreams * kShortestStream ? 2 : kMostStreams;
+    const int64_t spacing = ceil_div(end - begin, std::min(streams_for(x.slots), fitting));
     for (int64_t first = begin; first < begin + spacing; ++first) {
-      alignas(64) float sums[kStreamedTokens * kTileRows] = {};
-      for (int64_t index = 0; index < x.chunks; ++index) {
-        // A stream that has run out repeats the last row of tiles.
+      const auto streams = static_cast<int>(ceil_div(end - first, spacing));
+      alignas(64) float sums[kMostStreamedSlots * kTileRows];
+      std::fill_n(sums, streams * x.slots * kTileRows, 0.0F);
+      for (int64_t index = 0; index < (takes_rows ? 1 : x.chunks); ++index) {
         for (int stream = 0; stream < streams; ++stream) {
-          weights.load(std::min(first + stream * spacing, end - 1), index, chunks[stream]);
+          weights.load(first + stream * spacing, index, chunks[stream]);
+          if (first == begin && index == 0) fetch_start(chunks[stream]);
         }
-        kernel(weights, chunks, x.at(index, 0), sums);
+        if (takes_rows) chunks->steps = static_cast<int>(weights.steps());
+        for (int64_t slot = 0; slot <= last_slot; slot += kStreamedTokens) {
+          (slot < last_slot ? widest : last)(weights, chunks, streams, x.at(index, slot),
+                                             sums + slot * kTileRows);
+        }
       }
-      for (int stream = 0; stream < streams && first + stream * spacing < end; ++stream) {
+      for (int stream = 0; stream < streams; ++stream) {
         finish(sums + stream * x.slots * kTileRows, (first + stream * spacing) * kTileRows);
       }
     }

@@ -19,16 +19,23 @@ inline constexpr int kChunkSteps = 16;
 // A scale, or an offset, for each step and row.
 struct StepValues {
   alignas(64) float converted[kChunkSteps][kTileRows];
-  // The common form, fp16 for each step, is read in place. That keeps the reads from memory even.
+  // The common form, fp16 in groups of 2^n steps, is read in place. That keeps the reads from
+  // memory even.
   const Float16* stored = nullptr;
 
-  OPKILN_ALWAYS_INLINE F32 at(int64_t step, int lane) const {
-    return stored != nullptr ? stored_at(step, lane) : simd::load(&converted[step][lane]);
-  }
-  OPKILN_ALWAYS_INLINE F32 stored_at(int64_t step, int lane) const {
+  // `group` is the step, shifted right by the matrix's group_shift.
+  OPKILN_ALWAYS_INLINE void read(int64_t step, int64_t group, F32* values) const {
+    if (__builtin_expect(stored == nullptr, 0)) return read(converted[step], values);
     constexpr int kChunkBytes = kChunkSteps * kTileRows * sizeof(Float16);
-    if (lane == 0) cpu::OPKILN_SIMD::prefetch(stored + step * kTileRows, kChunkBytes, 1);
-    return simd::load(stored + step * kTileRows + lane);
+    cpu::OPKILN_SIMD::prefetch(stored + group * kTileRows, kChunkBytes, 1);
+    read(stored + group * kTileRows, values);
+  }
+
+ private:
+  template <class T>
+  static OPKILN_ALWAYS_INLINE void read(const T* source, F32* values) {
+    OPKILN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) values[v] = simd::load(source + v * kLanes);
   }
 };
 
@@ -52,7 +59,9 @@ class TileMatrix {
   int zero_point;
   int step_shift;  // A tile takes 1 << step_shift steps.
   int64_t steps_per_group;
+  int group_shift = 0;  // From a step to its place among the values that are read in place.
   bool has_offsets = false;
+  bool is_read_in_place = false;  // Then a chunk's tiles and values run on to the end of the row.
   bool nibbles_in_order = false;  // Nibble p of line j is column 8j + p, as in plain 4-bit rows.
   const int32_t* permutation = nullptr;
 

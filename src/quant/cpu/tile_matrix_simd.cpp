@@ -88,6 +88,12 @@ PackedMatrix::PackedMatrix(const PackedWeight& weight)
       weight_(weight) {
   has_offsets = weight.offsets != nullptr || weight.zeros != nullptr;
   permutation = weight.permutation;
+  while (int64_t{1} << group_shift < steps_per_group) ++group_shift;
+  // With groups of 16, the last step may be only padding, and have no group.
+  is_read_in_place = (steps_per_group == int64_t{1} << group_shift || weight.groups == 1) &&
+                     (steps() - 1) >> group_shift < weight.groups && weight.zeros == nullptr &&
+                     weight.scale_dtype == DType::kFloat16 &&
+                     (weight.offsets == nullptr || weight.offset_dtype == DType::kFloat16);
 }
 
 void PackedMatrix::load(int64_t row_tile, int64_t index, Chunk& chunk) const {
@@ -97,19 +103,17 @@ void PackedMatrix::load(int64_t row_tile, int64_t index, Chunk& chunk) const {
   chunk.upcoming = reinterpret_cast<uintptr_t>(chunk.tiles);
 
   const GroupValues groups{row_tile * weight.groups * kTileRows, weight.groups, steps_per_group};
-  const bool in_place = steps_per_group == 1 && index * kChunkSteps + steps <= weight.groups &&
-                        weight.zeros == nullptr;
-  const auto provide = [&](const void* data, DType dtype, StepValues& values) {
-    values.stored = nullptr;
-    if (!in_place || dtype != DType::kFloat16) {
-      return groups.read(data, dtype, index, steps, assign(values));
-    }
-    values.stored =
-        static_cast<const Float16*>(data) + groups.first + index * kChunkSteps * kTileRows;
-  };
+  if (is_read_in_place) {
+    const int64_t first = groups.first + (index * kChunkSteps >> group_shift) * kTileRows;
+    chunk.scales.stored = static_cast<const Float16*>(weight.scales) + first;
+    if (has_offsets) chunk.offsets.stored = static_cast<const Float16*>(weight.offsets) + first;
+    return;
+  }
   if (weight.super_scales == nullptr) {
-    provide(weight.scales, weight.scale_dtype, chunk.scales);
-    if (weight.offsets != nullptr) provide(weight.offsets, weight.offset_dtype, chunk.offsets);
+    groups.read(weight.scales, weight.scale_dtype, index, steps, assign(chunk.scales));
+    if (weight.offsets != nullptr) {
+      groups.read(weight.offsets, weight.offset_dtype, index, steps, assign(chunk.offsets));
+    }
   } else {
     const SuperFactors factors(weight, row_tile, index, step_shift);
     groups.read(static_cast<const int8_t*>(weight.scales), index, steps,

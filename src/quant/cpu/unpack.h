@@ -1,6 +1,7 @@
 // Reads tiles with one row in each lane.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "opkiln/simd.h"
@@ -16,22 +17,35 @@ using simd::U32;
 // The vectors that cover a tile's rows.
 inline constexpr int kTileVectors = kTileRows / kLanes;
 
+template <int Bits>
+inline constexpr int kTileBytes = Bits* kTileRows * 4;
+
 // A quad is four codes of each row, one in each byte. Quad q is the low (q < 4) or high nibbles of
 // line q % 4, so a 4-bit plane needs no shuffle.
 inline constexpr int kQuads = 8;
 
-// `words` points into the first line of a tile. Each plane costs a shift and a masked merge.
+// What a 4-bit plane would hold in line `j`, from a plane of two bits and the one after it.
+template <int Bits>
+OPKILN_ALWAYS_INLINE U32 merge_three_bits(const uint32_t* words, int j) {
+  const U32 two = simd::load(words + (Bits - 3 + j / 2) * kTileRows) >> (j % 2 * 2);
+  const U32 one = simd::load(words + (Bits - 1) * kTileRows);
+  return (two & 0x33333333U) | ((j <= 2 ? one << (2 - j) : one >> 1) & 0x44444444U);
+}
+
+// `words` points into the first line of a tile. Each plane costs a shift and a masked merge, but
+// the two quads of a line share the merging of narrow planes.
 template <int Bits>
 OPKILN_ALWAYS_INLINE U32 unpack_quad(const uint32_t* words, int quad) {
   U32 codes = {};
   OPKILN_UNROLL
-  for (int plane = 0; plane < kMaxPlanes; ++plane) {
-    const int low = plane_start(Bits, plane);
-    if (low == Bits) continue;
+  for (int low = 0; low < Bits; low += 4) {
     const BitPosition at = locate(Bits, low, column_of(quad % 4, quad / 4));
-    const U32 line = simd::load(words + at.line * kTileRows);
-    const U32 moved = at.bit >= low ? line >> (at.bit - low) : line << (low - at.bit);
-    codes |= moved & (0x01010101U * (((1U << plane_width(Bits, low)) - 1) << low));
+    const int width = std::min(Bits - low, 4);
+    const int bit = width == 3 ? quad / 4 * 4 : at.bit;
+    const U32 line = width == 3 ? merge_three_bits<Bits>(words, quad % 4)
+                                : simd::load(words + at.line * kTileRows);
+    const U32 moved = bit >= low ? line >> (bit - low) : line << (low - bit);
+    codes |= moved & (0x01010101U * (((1U << width) - 1) << low));
   }
   return codes;
 }
