@@ -11,7 +11,6 @@ namespace {
 using namespace attend;
 
 constexpr int kMostSplits = kWarpSize;
-constexpr int kWarps = kThreads / kWarpSize;
 
 __global__ void __launch_bounds__(kThreads)
     angles_kernel(int64_t count, int64_t pairs, const int64_t* position, const float* frequencies,
@@ -150,8 +149,9 @@ Status attend_and_merge(const Queue& queue, Problem problem) {
   constexpr int kPositions = Tile<Size>::kPositions;
   const AttentionShape& shape = problem.shape;
   const int64_t row_blocks = ceil_div(shape.rows(), kBlockRows);
+  const bool is_decode = shape.rows() <= kWarpRows;
   // Full blocks of rows make large partial results, so they split only until all have work.
-  const int blocks_wanted = queue.features.gpu.multiprocessors * (shape.rows() <= 16 ? 2 : 1);
+  const int blocks_wanted = queue.features.gpu.multiprocessors * (is_decode ? 2 : 1);
   const int64_t most_tiles =
       ceil_div(std::min(shape.capacity, shape.window + shape.tokens), kPositions);
   problem.splits =
@@ -164,7 +164,7 @@ Status attend_and_merge(const Queue& queue, Problem problem) {
   }
   OPKILN_TRY(queue.launch(
       {dim3(row_blocks, shape.key_heads, problem.splits), kThreads, 2 * sizeof(Tile<Size>)},
-      attend_kernel<Size>, problem));
+      is_decode ? attend_kernel<Size, true> : attend_kernel<Size, false>, problem));
   if (problem.splits == 1) return Status::success();
   const auto threads = static_cast<unsigned>(round_up(shape.size, kWarpSize));
   return queue.launch({dim3(shape.rows(), shape.key_heads), threads}, merge_kernel, problem,
