@@ -4,20 +4,23 @@ import re
 import subprocess
 from pathlib import Path
 
-OBJECT = "build/arm/CMakeFiles/opkiln_ops_{}.dir/src/quant/cpu/matmul_int8_simd.cpp.o"
+OBJECT = "build/arm/CMakeFiles/opkiln_ops_{}.dir/src/quant/cpu/{}_simd.cpp.o"
 MULTIPLY_ADDS = {"sdot": 16, "smmla": 32}
 LOOPS = [
-    *((f"Decode, {bits} bits", "neon", f"stream_kernel<{bits}, 1>") for bits in range(1, 9)),
-    ("Prefill, dotprod", "neon", "panel_kernel<7, 4, false>"),
-    ("Prefill, i8mm", "i8mm", "panel_kernel<7, 4, false>"),
+    *(
+        (f"Decode, {bits} bits", "neon", "int8_token", f"multiply_token<{bits}, .*PlainScales>")
+        for bits in range(1, 9)
+    ),
+    ("Prefill, dotprod", "neon", "matmul_int8", "panel_kernel<7, 4, false>"),
+    ("Prefill, i8mm", "i8mm", "matmul_int8", "panel_kernel<7, 4, false>"),
 ]
 
 
-def instructions(isa: str, function: str) -> dict[int, tuple[str, str]]:
-    path = Path(__file__).resolve().parents[1] / OBJECT.format(isa)
+def instructions(isa: str, source: str, function: str) -> dict[int, tuple[str, str]]:
+    path = Path(__file__).resolve().parents[1] / OBJECT.format(isa, source)
     command = ["aarch64-linux-gnu-objdump", "-dC", "--no-show-raw-insn", path]
     functions = subprocess.check_output(command, text=True).split("\n\n")
-    text = next(it for it in functions if function in it.strip().partition("\n")[0])
+    text = next(it for it in functions if re.search(function, it.strip().partition("\n")[0]))
     lines = re.findall(r"^ +([0-9a-f]+):\s+(\S+)(.*)$", text, re.MULTILINE)
     return {int(address, 16): (name, operands) for address, name, operands in lines}
 
@@ -39,8 +42,8 @@ def shortest_loop(code: dict[int, tuple[str, str]]) -> list[str]:
 
 
 def main() -> None:
-    for title, isa, function in LOOPS:
-        loop = shortest_loop(instructions(isa, function))
+    for title, isa, source, function in LOOPS:
+        loop = shortest_loop(instructions(isa, source, function))
         products = sum(MULTIPLY_ADDS.get(name, 0) for name in loop)
         print(f"{title:18} {len(loop):4} instructions, {len(loop) / products:.3f} a multiply-add")
 

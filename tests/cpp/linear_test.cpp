@@ -105,28 +105,47 @@ TEST(Linear, ManyTasksMatchTheReference) {
   }
 }
 
-// Float16 scales are read in place, from one to four rows of tiles at once.
-TEST_P(EveryWidth, OneTokenMatchesTheReferenceFromEachNumberOfStreams) {
+// The forms that have kernels of their own, which read from one to four rows of tiles at once.
+TEST_P(EveryWidth, OneTokenMatchesTheReferenceInEachCommonForm) {
   const int64_t bits = GetParam();
+  const double levels = 1 << bits;
   Random random(bits);
-  const int64_t columns = 8190 / bits;
+  const int64_t columns = round_up(8192 / bits, 32) - 3;
   const int64_t row_tiles = between(random, 17, 19);
-  Arguments weight = weight_of(Tensor::full(DType::kUInt8, {1, columns}, 0), bits, 32, 1);
-  const int64_t group_size = std::array<int64_t, 4>{32, 128, 1024, 9600}[bits % 4];
+  Arguments call =
+      with_input(weight_of(Tensor::full(DType::kUInt8, {1, columns}, 0), bits, 32, 1),
+                 Tensor::uniform(DType::kFloat32, {1, columns}, -1, 1, random), "int8");
   const auto set = [&](const char* name, DType dtype, std::vector<int64_t> shape, double limit) {
+    shape.insert(shape.begin(), row_tiles);
     shape.push_back(16);
-    weight.insert_or_assign(name, Tensor::uniform(dtype, shape, -limit, limit, random));
+    call.insert_or_assign(
+        name, Tensor::uniform(dtype, shape, dtype == DType::kUInt8 ? 0 : -limit, limit, random));
   };
-  weight["out_features"] = 16 * row_tiles - 3;
-  weight["group_size"] = group_size;
-  set("codes", DType::kInt32, {row_tiles, ceil_div(columns, 32), bits}, 0x1p31);
-  const Tensor x = Tensor::uniform(DType::kFloat32, {1, columns}, -1, 1, random);
+  const auto check = [&] {
+    expect_kernels_match_reference("opkiln::linear", call, rounding_of(columns));
+  };
+  call["out_features"] = 16 * row_tiles - 3;
+  set("codes", DType::kInt32, {ceil_div(columns, 32), bits}, 0x1p31);
+
+  int64_t group_size = std::array<int64_t, 4>{32, 128, 1024, 9600}[bits % 4];
+  call["group_size"] = group_size;
   for (const char* name : {"scales", "offsets"}) {
-    set(name, DType::kFloat16, {row_tiles, ceil_div(columns, group_size)}, 1.0 / (1 << bits));
-    for (const char* mode : {"float", "int8"}) {
-      expect_kernels_match_reference("opkiln::linear", with_input(weight, x, mode),
-                                     rounding_of(columns));
-    }
+    set(name, DType::kFloat16, {ceil_div(columns, group_size)}, 1 / levels);
+    check();
+  }
+  set("zeros", DType::kUInt8, {ceil_div(columns, group_size)}, levels);
+  check();
+  call.erase("offsets");
+  check();
+
+  // As in GGUF's K types.
+  call.erase("zeros");
+  call["group_size"] = group_size = bits == 4 || bits == 5 ? 32 : 16;
+  int64_t factors = 0;
+  for (const char* name : {"scales", "offsets"}) {
+    set(name, DType::kInt8, {ceil_div(columns, group_size)}, 128);
+    set("super_scales", DType::kFloat16, {ceil_div(columns, 256), ++factors}, 1 / levels / 128);
+    check();
   }
 }
 

@@ -14,7 +14,7 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
                     const std::optional<TensorView>& bias, const TensorView& y, Context& context);
 
 // Rounds x to int8 by block_rounding, or by token_rounding if `per_token`.
-Status matmul_int8(const TensorView& x, const TileMatrix& weights, bool per_token,
+Status matmul_int8(const TensorView& x, const PackedMatrix& weights, bool per_token,
                    const std::optional<TensorView>& bias, const TensorView& y, Context& context);
 
 }  // namespace opkiln::quant::OPKILN_SIMD

@@ -74,7 +74,7 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_
   if (kInRegisters) each_sum([&](int t, int v, float* sum) { simd::store(sum, totals[t][v]); });
 }
 
-template <int Bits, int Streams>
+template <int Bits, int StreamCount>
 struct PackedSource {
   static constexpr int kVectors = kTileVectors;
   const Chunk* chunk;
@@ -83,7 +83,7 @@ struct PackedSource {
 
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
     const uint32_t* tile = chunk->tiles + (step >> step_shift) * Bits * kTileRows;
-    fetch_upcoming<Bits, Streams>(reinterpret_cast<uintptr_t>(tile));
+    fetch_upcoming<Bits, StreamCount>(reinterpret_cast<uintptr_t>(tile));
     return [tile](int index, int v) __attribute__((always_inline)) {
       return Dot<Bits>::operand(tile + v * kLanes, index);
     };
@@ -107,12 +107,12 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
     accumulate<Dot<Bits>, Tokens>(source, 0, steps, has_offsets, x, sums);
   } else {
     for (int64_t step = 0; step < steps; ++step) {
-      float* own = sums;
       source.chunk = chunks;
-      do {
-        accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x, own);
-        own += Tokens * kTileRows;
-      } while (++source.chunk != chunks + streams);
+      accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x, sums);
+      if (streams == 1) continue;
+      source.chunk = chunks + 1;
+      accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x,
+                                    sums + Tokens * kTileRows);
     }
   }
 }
@@ -220,7 +220,7 @@ void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid
 // needs the sum of each row of weights: so each block's first slot holds a token of ones.
 class Int8Product {
  public:
-  Int8Product(const TensorView& x, const TileMatrix& weights, bool per_token,
+  Int8Product(const TensorView& x, const PackedMatrix& weights, bool per_token,
               const std::optional<TensorView>& bias, const TensorView& y)
       : x_(x, weights.permutation),
         y_(y),
@@ -238,17 +238,24 @@ class Int8Product {
     block_slots_ = streamed_slots(x_.rows + ones_);
     OPKILN_TRY(round_activations(context));
     for (int64_t slot = x_.rows + ones_; slot < block_slots_; ++slot) grid_.clear(slot);
-    StreamKernel<Int8Step>* const lone = block_slots_ == 1 ? int8_token_kernel(weights_) : nullptr;
+    const auto finish_rows = [&](float* sums, int64_t first_row) {
+      finish<kTileRows>(sums, 0, first_row);
+    };
+    if (TokenKernel* const kernel = block_slots_ == 1 ? int8_token_kernel(weights_) : nullptr) {
+      const auto multiply = [&](const Streams& streams, float* sums) {
+        kernel(weights_, streams, grid_.steps, sums);
+      };
+      share_rows(weights_, 1, kMostStreams, context, multiply, finish_rows);
+      return Status::success();
+    }
     const auto kernel_for = [&](int64_t slots) {
-      if (lone != nullptr) return lone;
       return visit_bits(weights_.bits, [&](auto bits) {
         constexpr int kBits = bits();
         return visit_streamed_slots(slots,
                                     [](auto count) { return &stream_kernel<kBits, count()>; });
       });
     };
-    stream_weights(weights_, grid_, kernel_for, context,
-                   [&](float* sums, int64_t first_row) { finish<kTileRows>(sums, 0, first_row); });
+    stream_weights(weights_, grid_, kernel_for, context, finish_rows);
     return Status::success();
   }
 
@@ -330,7 +337,7 @@ class Int8Product {
 
   const FloatRows x_;
   const FloatRows y_;
-  const TileMatrix& weights_;
+  const PackedMatrix& weights_;
   const std::optional<TensorView>& bias_;
   const int ones_;
   int64_t block_slots_ = 0;
@@ -340,7 +347,7 @@ class Int8Product {
 
 }  // namespace
 
-Status matmul_int8(const TensorView& x, const TileMatrix& weights, bool per_token,
+Status matmul_int8(const TensorView& x, const PackedMatrix& weights, bool per_token,
                    const std::optional<TensorView>& bias, const TensorView& y, Context& context) {
   if (y.numel() == 0) return Status::success();
   return Int8Product(x, weights, per_token, bias, y).run(context);

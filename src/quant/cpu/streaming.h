@@ -28,21 +28,13 @@ inline constexpr int kMostStreams = 4;
 // In bytes. The hardware takes a while to notice each stream.
 inline constexpr int64_t kShortestStream = 65536;
 
-// Past two tokens the arithmetic sets the pace.
-constexpr int streams_for(int64_t tokens) {
-  return tokens <= 2 ? kMostStreams / static_cast<int>(tokens) : 1;
-}
+// For the kernels that take any weights. Past two tokens the arithmetic sets the pace.
+constexpr int streams_for(int64_t tokens) { return tokens <= 2 ? 2 : 1; }
 
 // Call it for each tile that is used, so that the requests to memory are spread out.
-template <int Bits, int Streams = 1>
+template <int Bits, int StreamCount = 1>
 OPKILN_ALWAYS_INLINE void fetch_upcoming(uintptr_t tile) {
-  prefetch_address(tile + (Streams == 1 ? 4096 : 1024), kTileBytes<Bits>);
-}
-
-// Nothing has asked for a task's first lines, and its streams should not wait for them in turn.
-inline void fetch_start(const Chunk& chunk) {
-  prefetch_address(chunk.upcoming, 512);
-  if (chunk.scales.stored != nullptr) prefetch(chunk.scales.stored, 0, 256);
+  prefetch_address(tile + (StreamCount == 1 ? 4096 : 1024), kTileBytes<Bits>);
 }
 
 // Streaming kernels exist for powers of two, which bounds the build's size.
@@ -78,49 +70,64 @@ struct StepGrid {
   }
 };
 
+// The rows of tiles that a thread reads at once.
+struct Streams {
+  int64_t first;
+  int64_t spacing;
+  int count;
+  bool start_task;
+};
+
+// Calls multiply(streams, sums), which adds to sums[stream][slot][row], and then
+// finish(sums, first_row) with the sums of each row of tiles.
+template <class Multiply, class Finish>
+void share_rows(const TileMatrix& weights, int64_t slots, int most_streams, Context& context,
+                const Multiply& multiply, const Finish& finish) {
+  const int64_t bytes = weights.columns * weights.bits * kTileRows / 8;
+  const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * slots, context.threads(),
+                                  most_streams);
+  context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
+    const auto [begin, end] = tasks.range(task);
+    const int fitting = (end - begin) * bytes < kMostStreams * kShortestStream ? 2 : kMostStreams;
+    const int64_t spacing = ceil_div(end - begin, std::min(most_streams, fitting));
+    for (int64_t first = begin; first < begin + spacing; ++first) {
+      const auto count = static_cast<int>(ceil_div(end - first, spacing));
+      alignas(64) float sums[kMostStreamedSlots * kTileRows];
+      std::fill_n(sums, count * slots * kTileRows, 0.0F);
+      multiply(Streams{first, spacing, count, first == begin}, sums);
+      for (int stream = 0; stream < count; ++stream) {
+        finish(sums + stream * slots * kTileRows, (first + stream * spacing) * kTileRows);
+      }
+    }
+  });
+}
+
 // Adds the products of a chunk from each stream to sums[stream][token][row].
 template <class Step>
 using StreamKernel = void(const TileMatrix& weights, const Chunk* chunks, int streams,
                           const Step* x, float* sums);
 
-// Calls finish(sums, first_row) with the sums of each row of tiles. kernel_for(slots) gives the
-// kernel for up to kStreamedTokens.
+// share_rows for any weights, a chunk at a time. kernel_for(slots) gives the kernel for up to
+// kStreamedTokens.
 template <class Step, class KernelFor, class Finish>
 void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const KernelFor& kernel_for,
                     Context& context, const Finish& finish) {
   const int64_t last_slot = (x.slots - 1) / kStreamedTokens * kStreamedTokens;
   StreamKernel<Step>* const widest = kernel_for(kStreamedTokens);
   StreamKernel<Step>* const last = kernel_for(x.slots - last_slot);
-  const int64_t bytes = weights.columns * weights.bits * kTileRows / 8;
-  const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * x.slots, context.threads(),
-                                  streams_for(x.slots));
-  // One token's steps follow each other, so they too can be read past the end of a chunk.
-  const bool takes_rows = x.slots == 1 && weights.is_read_in_place;
-  context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
-    const auto [begin, end] = tasks.range(task);
-    Chunk chunks[kMostStreams];
-    const int fitting = (end - begin) * bytes < kMostStreams * kShortestStream ? 2 : kMostStreams;
-    const int64_t spacing = ceil_div(end - begin, std::min(streams_for(x.slots), fitting));
-    for (int64_t first = begin; first < begin + spacing; ++first) {
-      const auto streams = static_cast<int>(ceil_div(end - first, spacing));
-      alignas(64) float sums[kMostStreamedSlots * kTileRows];
-      std::fill_n(sums, streams * x.slots * kTileRows, 0.0F);
-      for (int64_t index = 0; index < (takes_rows ? 1 : x.chunks); ++index) {
-        for (int stream = 0; stream < streams; ++stream) {
-          weights.load(first + stream * spacing, index, chunks[stream]);
-          if (first == begin && index == 0) fetch_start(chunks[stream]);
-        }
-        if (takes_rows) chunks->steps = static_cast<int>(weights.steps());
-        for (int64_t slot = 0; slot <= last_slot; slot += kStreamedTokens) {
-          (slot < last_slot ? widest : last)(weights, chunks, streams, x.at(index, slot),
-                                             sums + slot * kTileRows);
-        }
+  const auto multiply = [&](const Streams& streams, float* sums) {
+    Chunk chunks[streams_for(1)];
+    for (int64_t index = 0; index < x.chunks; ++index) {
+      for (int stream = 0; stream < streams.count; ++stream) {
+        weights.load(streams.first + stream * streams.spacing, index, chunks[stream]);
       }
-      for (int stream = 0; stream < streams; ++stream) {
-        finish(sums + stream * x.slots * kTileRows, (first + stream * spacing) * kTileRows);
+      for (int64_t slot = 0; slot <= last_slot; slot += kStreamedTokens) {
+        (slot < last_slot ? widest : last)(weights, chunks, streams.count, x.at(index, slot),
+                                           sums + slot * kTileRows);
       }
     }
-  });
+  };
+  share_rows(weights, x.slots, streams_for(x.slots), context, multiply, finish);
 }
 
 }  // namespace opkiln::quant::OPKILN_SIMD

@@ -61,7 +61,6 @@ class TileMatrix {
   int64_t steps_per_group;
   int group_shift = 0;  // From a step to its place among the values that are read in place.
   bool has_offsets = false;
-  bool is_read_in_place = false;  // Then a chunk's tiles and values run on to the end of the row.
   bool nibbles_in_order = false;  // Nibble p of line j is column 8j + p, as in plain 4-bit rows.
   const int32_t* permutation = nullptr;
 
@@ -114,8 +113,9 @@ class PackedMatrix final : public TileMatrix {
   explicit PackedMatrix(const PackedWeight& weight);
   void load(int64_t row_tile, int64_t index, Chunk& chunk) const override;
 
- private:
-  const PackedWeight& weight_;
+  const PackedWeight& stored;
+  // Float16 scales and any offsets, and a step's group is `step >> group_shift`.
+  bool has_plain_scales;
 };
 
 }  // namespace opkiln::quant::OPKILN_SIMD

@@ -85,25 +85,25 @@ struct SuperFactors {
 
 PackedMatrix::PackedMatrix(const PackedWeight& weight)
     : TileMatrix(weight.rows, weight.columns, weight.bits, weight.zero_point, weight.group_size),
-      weight_(weight) {
+      stored(weight) {
   has_offsets = weight.offsets != nullptr || weight.zeros != nullptr;
   permutation = weight.permutation;
   while (int64_t{1} << group_shift < steps_per_group) ++group_shift;
   // With groups of 16, the last step may be only padding, and have no group.
-  is_read_in_place = (steps_per_group == int64_t{1} << group_shift || weight.groups == 1) &&
-                     (steps() - 1) >> group_shift < weight.groups && weight.zeros == nullptr &&
+  has_plain_scales = (steps_per_group == int64_t{1} << group_shift || weight.groups == 1) &&
+                     (steps() - 1) >> group_shift < weight.groups &&
                      weight.scale_dtype == DType::kFloat16 &&
                      (weight.offsets == nullptr || weight.offset_dtype == DType::kFloat16);
 }
 
 void PackedMatrix::load(int64_t row_tile, int64_t index, Chunk& chunk) const {
-  const PackedWeight& weight = weight_;
+  const PackedWeight& weight = stored;
   const int steps = chunk.steps = chunk_steps(index);
   chunk.tiles = weight.tile(row_tile, index * kChunkSteps >> step_shift);
   chunk.upcoming = reinterpret_cast<uintptr_t>(chunk.tiles);
 
   const GroupValues groups{row_tile * weight.groups * kTileRows, weight.groups, steps_per_group};
-  if (is_read_in_place) {
+  if (has_plain_scales && weight.zeros == nullptr) {
     const int64_t first = groups.first + (index * kChunkSteps >> group_shift) * kTileRows;
     chunk.scales.stored = static_cast<const Float16*>(weight.scales) + first;
     if (has_offsets) chunk.offsets.stored = static_cast<const Float16*>(weight.offsets) + first;
