@@ -72,6 +72,10 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)
+    # Starting numba's threads resets the OpenMP setting that PyTorch shares.
+    threads = torch.get_num_threads()
+    numba.set_num_threads(1)
+    torch.set_num_threads(threads)
     # numba makes its tables with SciPy's BLAS, whose own threads would fight numba's.
     ThreadpoolController().select(internal_api="openblas").limit(limits=1)
 

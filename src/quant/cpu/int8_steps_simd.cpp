@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <cstring>
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
@@ -20,8 +21,9 @@ OPKILN_ALWAYS_INLINE void write_step(const I32* low, const I32* high, float scal
   I32 sums = {};
   OPKILN_UNROLL
   for (int v = 0; v < kHalfVectors; ++v) {
-    simd::narrow(reinterpret_cast<uint16_t*>(step.quads) + v * kLanes,
-                 bit_cast<U32>((low[v] & 0xff) | ((high[v] & 0xff) << 8)));
+    uint16_t pairs[kLanes];
+    simd::narrow(pairs, bit_cast<U32>((low[v] & 0xff) | ((high[v] & 0xff) << 8)));
+    std::memcpy(step.quads + v * kLanes / 2, pairs, sizeof(pairs));
     sums += low[v] + high[v];
   }
   const int32_t sum = simd::reduce_sum(sums);
