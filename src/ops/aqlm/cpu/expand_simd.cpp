@@ -35,9 +35,10 @@ constexpr int kAny = 0;
 // Calls use(columns after `first`, their unscaled values).
 // Books and Group are the weight's, or kAny. With both known, an entry costs about five
 // instructions, so many of them wait on the cache at once: that is what bounds 16-bit codebooks.
+// Unless `ahead` is 0, it also asks for the entries of the groups that lie so far on.
 template <class Code, class Value, int Books, int Group, class Use>
 OPKILN_ALWAYS_INLINE void for_each_part(const AqlmWeight& weight, int row, int first, int count,
-                                        const Use& use) {
+                                        int64_t ahead, const Use& use) {
   const int books = Books == kAny ? weight.books : Books;
   const int group = Group == kAny ? weight.in_group : Group;
   const int64_t entry_stride = Group == kAny ? weight.out_group * group : Group;
@@ -50,6 +51,12 @@ OPKILN_ALWAYS_INLINE void for_each_part(const AqlmWeight& weight, int row, int f
   int offset = Group == 8 ? 0 : first % group;
 #pragma GCC unroll 4
   for (int done = 0; done < count; done += 8) {
+    if (ahead != 0) {
+      for (int book = 0; book < books; ++book) {
+        const int64_t entry = codes[ahead * books + book] & mask;
+        __builtin_prefetch(table + offset + book * book_stride + entry * entry_stride);
+      }
+    }
     OPKILN_UNROLL
     for (int lane = 0; lane < 8; lane += kPartLanes) {
       const Value* start = table + offset + lane;
@@ -70,7 +77,7 @@ OPKILN_ALWAYS_INLINE void for_each_part(const AqlmWeight& weight, int row, int f
 template <class Code, class Value, int Books, int Group>
 void expand_parts(const AqlmWeight& weight, int row, int first, int count, float* values) {
   const float scale = weight.scale(row);
-  for_each_part<Code, Value, Books, Group>(weight, row, first, count, [&](int at, Part part) {
+  for_each_part<Code, Value, Books, Group>(weight, row, first, count, 0, [&](int at, Part part) {
     part *= scale;
     std::memcpy(values + at, &part, sizeof(part));
   });
@@ -81,9 +88,17 @@ float dot_parts(const AqlmWeight& weight, int row, const float* x) {
   // The two sums take turns, so that an add need not wait for the last one.
   Part next = {};
   Part last = {};
-  for_each_part<Code, Value, Books, Group>(weight, row, 0, weight.columns, [&](int at, Part part) {
-    next = std::exchange(last, next + part * load_part(x + at));
-  });
+  // A Xeon's L3 is so far away that it takes this many entries to cover the wait.
+  constexpr int kGroupsAhead = 96;
+  const int64_t groups_after = int64_t{weight.rows - 1 - row} * weight.groups;
+  const bool looks_ahead = sizeof(Code) == 2 && Group != kAny && groups_after >= kGroupsAhead;
+  if (looks_ahead) {
+    const int64_t bytes = int64_t{weight.groups} * Books * sizeof(Code);
+    cpu::OPKILN_SIMD::prefetch(weight.codes, (row + 2) * bytes, std::min<int64_t>(bytes, 4096));
+  }
+  for_each_part<Code, Value, Books, Group>(
+      weight, row, 0, weight.columns, looks_ahead ? kGroupsAhead : 0,
+      [&](int at, Part part) { next = std::exchange(last, next + part * load_part(x + at)); });
   float sum = 0;
   for (int lane = 0; lane < kPartLanes; ++lane) sum += next[lane] + last[lane];
   return sum * weight.scale(row);
