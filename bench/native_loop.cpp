@@ -3,7 +3,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -72,9 +71,8 @@ TensorView view_of(void* data, DType dtype, std::initializer_list<int64_t> shape
 }
 
 Status run(const detail::OpTable& table, const Products& it) {
-  // Compiling the declarations takes as long as a hundred small products.
-  static std::map<const detail::OpTable*, std::vector<core::Operator>> compiled;
-  std::vector<core::Operator>& ops = compiled[&table];
+  // Only once, since compiling the declarations takes as long as many small products.
+  static std::vector<core::Operator> ops;
   if (ops.empty()) OPKILN_TRY(core::compile_library(table, ops));
   const auto op = std::find_if(ops.begin(), ops.end(), [](const core::Operator& candidate) {
     return candidate.full_name == "opkiln::linear";

@@ -60,7 +60,11 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_
         F32 total = kInRegisters ? totals[t][v] : simd::load(sum);
         total = simd::fma(simd::to_float(dots[t][v]), scales[v] * token.scale, total);
         if (offsets != nullptr) total = simd::fma(offsets[v], simd::splat(token.sum), total);
-        kInRegisters ? void(totals[t][v] = total) : simd::store(sum, total);
+        if (kInRegisters) {
+          totals[t][v] = total;
+        } else {
+          simd::store(sum, total);
+        }
       });
     };
     if (has_offsets) {
