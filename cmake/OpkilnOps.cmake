@@ -32,7 +32,7 @@ function(_opkiln_simd_levels result)
 endfunction()
 
 function(_opkiln_simd_flags level result)
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mbmi2)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   # On Arm, GCC hoists loads before it allocates registers, and then spills them.
   set(in_order "$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")

@@ -38,10 +38,10 @@ class AqlmSchemes : public ::testing::TestWithParam<Scheme> {};
 TEST_P(AqlmSchemes, KernelsMatchTheReference) {
   const Scheme scheme = GetParam();
   Random random(scheme.books * 100 + scheme.bits);
-  // Tokens, rows and columns on both sides of every block of the three kernels.
+  // Tokens, rows and columns on both sides of every block of the kernels.
   const int64_t sizes[][3] = {{1, 547, 1200}, {2, 256, 64}, {1, 3, 8},     {5, 290, 100},
                               {3, 21, 1100},  {16, 5, 40},  {31, 70, 600}, {1, 260, 0},
-                              {40, 3, 0},     {2, 0, 32}};
+                              {40, 3, 0},     {2, 0, 32}, {1, 16, 64}, {1, 83, 1280}, {3, 35, 192}, {4, 530, 128}};
   for (const auto& [tokens, rows, columns] : sizes) {
     SCOPED_TRACE(::testing::Message() << tokens << " x " << rows << " x " << columns);
     const int64_t groups = ceil_div(columns, scheme.in_group);
@@ -52,6 +52,25 @@ TEST_P(AqlmSchemes, KernelsMatchTheReference) {
       arguments["bias"] =
           Tensor::uniform(any_float(random), {rows * scheme.out_group}, -1, 1, random);
     }
+    expect_kernels_match_reference("opkiln::aqlm_linear", arguments, tolerance(scheme, depth));
+  }
+}
+
+// Tables of tokens pay only for many rows. These cut the columns, the rows, and neither.
+TEST(Aqlm, TallWeightsMatchTheReference) {
+  Random random(8);
+  const struct {
+    Scheme scheme;
+    int64_t tokens, rows, groups;
+  } cases[] = {{{2, 8, 8, 1}, 15, 4100, 70},  {{1, 8, 8, 1}, 127, 1500, 68},
+               {{2, 5, 8, 1}, 16, 6200, 32},  {{3, 8, 16, 1}, 14, 4000, 44},
+               {{8, 8, 32, 1}, 13, 4000, 8}, {{1, 8, 64, 1}, 31, 1000, 64}};
+  for (const auto& [scheme, tokens, rows, groups] : cases) {
+    SCOPED_TRACE(::testing::Message() << tokens << " x " << rows << " x " << groups);
+    const int64_t depth = groups * scheme.in_group;
+    Arguments arguments = random_weight(scheme, rows, groups, random);
+    arguments["input"] = Tensor::uniform(any_float(random), {tokens, depth}, -1, 1, random);
+    arguments["bias"] = Tensor::uniform(any_float(random), {rows}, -1, 1, random);
     expect_kernels_match_reference("opkiln::aqlm_linear", arguments, tolerance(scheme, depth));
   }
 }

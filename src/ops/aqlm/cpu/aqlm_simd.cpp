@@ -3,10 +3,12 @@
 #include "ops/aqlm/aqlm.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "backends/cpu/blocking.h"
 #include "backends/cpu/panel_gemm.h"
+#include "backends/cpu/transpose.h"
+#include "ops/aqlm/cpu/batch_lookup.h"
+#include "ops/aqlm/cpu/direct.h"
 #include "ops/aqlm/cpu/expand.h"
 #include "ops/aqlm/cpu/lookup.h"
 
@@ -109,27 +111,6 @@ Status multiply_by_dots(const AqlmLinearArgs& args, const AqlmWeight& weight, Co
   return Status::success();
 }
 
-// Alternates lanes from the low or high halves of a and b.
-template <int Half, int... Lane>
-OPKILN_ALWAYS_INLINE F32 zip(F32 a, F32 b, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (Lane % 2 * kLanes + Half * kLanes / 2 + Lane / 2)...);
-}
-
-OPKILN_ALWAYS_INLINE void transpose(F32 (&v)[kLanes]) {
-  using Lanes = std::make_integer_sequence<int, kLanes>;
-  OPKILN_UNROLL
-  for (int run = 1; run < kLanes; run *= 2) {
-    F32 mixed[kLanes];
-    OPKILN_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = zip<0>(v[i], v[i + kLanes / 2], Lanes{});
-      mixed[2 * i + 1] = zip<1>(v[i], v[i + kLanes / 2], Lanes{});
-    }
-    OPKILN_UNROLL
-    for (int i = 0; i < kLanes; ++i) v[i] = mixed[i];
-  }
-}
-
 class ForwardPanels final : public PanelSource {
  public:
   explicit ForwardPanels(const AqlmWeight& weight) : expander_(weight) {}
@@ -146,13 +127,13 @@ class ForwardPanels final : public PanelSource {
           expander_.expand(row, first_input + first, count, rows[r]);
         }
         for (int k = 0; k < count; k += kLanes) {
-          F32 v[kLanes];
+          U32 v[kLanes];
           OPKILN_UNROLL
-          for (int r = 0; r < kLanes; ++r) v[r] = simd::load(rows[r] + k);
+          for (int r = 0; r < kLanes; ++r) v[r] = simd::load_as<U32>(rows[r] + k);
           transpose(v);
           float* target = panel + (first + k) * kPanelWidth + column;
           OPKILN_UNROLL
-          for (int d = 0; d < kLanes; ++d) simd::store(target + d * kPanelWidth, v[d]);
+          for (int d = 0; d < kLanes; ++d) simd::store(target + d * kPanelWidth, bit_cast<F32>(v[d]));
         }
       }
     }
@@ -185,7 +166,9 @@ Status aqlm_linear(const AqlmLinearArgs& args, Context& context) {
   if (args.output.numel() == 0) return Status::success();
   const AqlmWeight weight(args);
   const int64_t tokens = args.input.rows();
+  if (suits_direct(weight, tokens)) return multiply_directly(args, weight, context);
   if (lookup_pays(weight, tokens)) return multiply_by_lookup(args, weight, context);
+  if (batch_lookup_pays(weight, tokens)) return multiply_by_batch_lookup(args, weight, context);
   read_codebooks_ahead(args, weight, context);
   if (tokens <= kMostDotTokens) return multiply_by_dots(args, weight, context);
   return panel_gemm(FloatRows(args.input), ForwardPanels(weight), args.bias, FloatRows(args.output),

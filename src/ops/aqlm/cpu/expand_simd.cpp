@@ -5,31 +5,11 @@
 #include <utility>
 
 #include "backends/cpu/float_rows.h"
-#include "opkiln/simd.h"
+#include "ops/aqlm/cpu/parts.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {
 
-// Most entries have eight values, which fill only half of an AVX-512 vector.
-#if defined(__AVX512F__)
-using Part = float __attribute__((vector_size(32)));
-
-Part load_part(const float* source) { return simd::load_as<Part>(source); }
-Part load_part(const Float16* source) { return _mm256_cvtph_ps(simd::load_as<__m128i>(source)); }
-Part load_part(const BFloat16* source) {
-  const __m256i words = _mm256_cvtepu16_epi32(simd::load_as<__m128i>(source));
-  return bit_cast<Part>(_mm256_slli_epi32(words, 16));
-}
-#else
-using Part = simd::F32;
-
-template <class T>
-Part load_part(const T* source) {
-  return simd::load(source);
-}
-#endif
-
-constexpr int kPartLanes = sizeof(Part) / sizeof(float);
 constexpr int kAny = 0;
 
 // Calls use(columns after `first`, their unscaled values).
@@ -99,9 +79,7 @@ float dot_parts(const AqlmWeight& weight, int row, const float* x) {
   for_each_part<Code, Value, Books, Group>(
       weight, row, 0, weight.columns, looks_ahead ? kGroupsAhead : 0,
       [&](int at, Part part) { next = std::exchange(last, next + part * load_part(x + at)); });
-  float sum = 0;
-  for (int lane = 0; lane < kPartLanes; ++lane) sum += next[lane] + last[lane];
-  return sum * weight.scale(row);
+  return sum_of(next + last) * weight.scale(row);
 }
 
 template <class Code, class Value, int Books, int Group>

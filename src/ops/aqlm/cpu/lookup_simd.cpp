@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
 #include "backends/cpu/float_rows.h"
 #include "opkiln/simd.h"
@@ -139,8 +138,7 @@ Status multiply(const AqlmLinearArgs& args, const AqlmWeight& weight, Context& c
     }
   });
 
-  FloatRows scales(args.scales);
-  std::swap(scales.rows, scales.columns);  // A column of scales, read as one row.
+  const FloatRows scales = scales_as_row(args);
   context.parallel_ranges(x.rows * blocks, 512 / (slabs + 1), [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const int64_t token = index / blocks;

@@ -8,10 +8,10 @@
 
 #include "backends/cpu/float_rows.h"
 #include "opkiln/simd.h"
+#include "ops/aqlm/cpu/byte_codes.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 
-inline constexpr int kEntries = 256;
 inline constexpr int kPieceBytes = 16;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kBlockRows = 256;
