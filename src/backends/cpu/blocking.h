@@ -74,6 +74,13 @@ class ShrinkingTasks {
   int64_t lengths_[kMostWaves];
 };
 
+// From one worker's `count` values of scratch to the next's. A page lies between them, or each
+// core's prefetcher would keep taking the lines that its neighbour writes.
+template <class T>
+constexpr int64_t worker_pitch(int64_t count) {
+  return count + ceil_div(4096, sizeof(T));
+}
+
 // Calls `body` with `count`, from 1 to Most, as a std::integral_constant.
 template <int Most, class Body>
 void visit_count(int64_t count, const Body& body) {

@@ -99,9 +99,9 @@ class Attention {
     return Status::success();
   }
 
-  // A page lies between workers, or each one's prefetcher would keep taking the other's lines.
   int64_t workspace_size() const {
-    return std::min<int64_t>(shape_.rows(), kBlockRows) * (kRowStride + state_size_) + 1024;
+    return cpu::worker_pitch<float>(std::min<int64_t>(shape_.rows(), kBlockRows) *
+                                    (kRowStride + state_size_));
   }
   int64_t position_of(int64_t row) const { return start_ + row / shape_.group; }
   int64_t first_needed(int64_t row) const {

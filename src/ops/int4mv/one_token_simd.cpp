@@ -9,6 +9,7 @@
 
 #include "backends/cpu/blocking.h"
 #include "backends/cpu/float_rows.h"
+#include "backends/cpu/in_order.h"
 #include "backends/cpu/transpose.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -22,7 +23,7 @@ constexpr int kSegments = kLanes / 4;
 constexpr int64_t kVectorColumns = kSegments * kSegmentColumns;
 // Each group's scales lie in another page, so those of many rows are fetched in one visit.
 constexpr int kBlockRows = 64;
-constexpr int kGroupsAhead = 8;
+constexpr int kGroupsAhead = 4;
 constexpr int kParts = 4;
 
 using Bytes = uint8_t __attribute__((vector_size(sizeof(U32))));
@@ -34,13 +35,18 @@ OPKILN_ALWAYS_INLINE U32 zip(Bytes low, Bytes high, std::integer_sequence<int, A
       low, high, (At % 2 * sizeof(Bytes) + At / 16 * 16 + Half * 8 + At % 16 / 2)...));
 }
 
+// The low or high nibbles, where code_pairs() wants them.
+OPKILN_ALWAYS_INLINE U32 nibbles_of(U32 words, int high) {
+  return (high == 0 ? words << 3 : words >> 1) & 0x78787878U;
+}
+
 // A quarter of the codes, with no conversion: each 16 bits are 8 + code / 2 in bfloat16. A lane,
 // read as a float, is its upper one plus a known multiple of the lower.
-OPKILN_ALWAYS_INLINE U32 code_pairs(U32 words, int part) {
-  const auto codes = bit_cast<Bytes>((part / 2 == 0 ? words << 3 : words >> 1) & 0x78787878U);
+OPKILN_ALWAYS_INLINE U32 code_pairs(U32 nibbles, int half) {
+  const auto codes = bit_cast<Bytes>(nibbles);
   constexpr auto kPlaces = std::make_integer_sequence<int, sizeof(Bytes)>{};
-  return part % 2 == 0 ? zip<0>(codes, Bytes{} + 0x41, kPlaces)
-                       : zip<1>(codes, Bytes{} + 0x41, kPlaces);
+  return half == 0 ? zip<0>(codes, Bytes{} + 0x41, kPlaces)
+                   : zip<1>(codes, Bytes{} + 0x41, kPlaces);
 }
 
 // The activations that meet one vector of a row.
@@ -49,7 +55,9 @@ struct Span {
   F32 for_lower_halves[kParts];
   F32 start;  // Takes away the constants in code_pairs, and the zero point.
   float sums[kSegments];
-  int64_t groups[kSegments];
+  // In scales_and_zeros: each segment's group, and the one to ask for while that is read.
+  int64_t pairs[kSegments];
+  int64_t later_pairs[kSegments];
   int64_t first_byte;
 };
 
@@ -86,7 +94,14 @@ void prepare_span(const Int4mvArgs& args, int64_t index, Span& span) {
   for (int segment = 0; segment < kSegments; ++segment) {
     const int lane = 4 * segment;
     span.sums[segment] = sums[lane] + sums[lane + 1] + sums[lane + 2] + sums[lane + 3];
-    span.groups[segment] = (first + segment * kSegmentColumns) / args.group_size;
+    const int64_t groups = args.scales_and_zeros.size(0);
+    const int64_t pitch = 2 * args.b.size(0);
+    const int64_t group = (first + segment * kSegmentColumns) / args.group_size;
+    const int64_t later = group + kGroupsAhead;
+    span.pairs[segment] = group * pitch;
+    // After the last group comes the first of the next block.
+    span.later_pairs[segment] =
+        later < groups ? later * pitch : (later - groups) * pitch + 2 * kBlockRows;
   }
 }
 
@@ -106,32 +121,57 @@ OPKILN_ALWAYS_INLINE std::pair<F32, F32> load_pairs(const T* pairs) {
 // cache.
 int64_t pitch_of(int64_t spans) { return spans + 64 / int64_t{sizeof(F32)}; }
 
-// Writes scales[four rows][span][segment][row], and starts each sum at what the zeros add.
+// What a block's rows need of their groups.
+struct Staged {
+  F32* scales;  // [four rows][span][segment][row]
+  float* sums;  // They start at what the zeros add.
+};
+
+// Stages a block one segment at a time, so that the block before it can hide the waits for memory.
 template <class T>
-void read_groups(const T* pairs, int64_t rows, const Span* spans, int64_t count, F32* scales,
-                 float* sums) {
-  F32 totals[kBlockRows / kLanes] = {};
-  for (int64_t index = 0; index < count; ++index) {
-    for (int segment = 0; segment < kSegments; ++segment) {
-      const T* group = pairs + spans[index].groups[segment] * rows * 2;
-      prefetch(group, kGroupsAhead * rows * 2 * sizeof(T), kBlockRows * 2 * sizeof(T));
-      const F32 total = simd::splat(spans[index].sums[segment]);
+class Stager {
+ public:
+  Stager(const Int4mvArgs& args, const Span* spans, int64_t count, int64_t first_row, Staged target)
+      : pairs_(args.scales_and_zeros.as<T>() + 2 * first_row),
+        spans_(spans),
+        count_(count),
+        target_(target) {
+    std::fill_n(target.sums, kBlockRows, 0.0F);
+  }
+
+  void skip() { done_ = count_ * kSegments; }
+  void finish() {
+    while (done_ < count_ * kSegments) step();
+  }
+
+  OPKILN_ALWAYS_INLINE void step() {
+    if (done_ == count_ * kSegments) return;
+    const uint64_t index = static_cast<uint64_t>(done_) / kSegments;
+    const uint64_t segment = static_cast<uint64_t>(done_++) % kSegments;
+    const T* pairs = pairs_ + spans_[index].pairs[segment];
+    prefetch(pairs_, spans_[index].later_pairs[segment] * sizeof(T), kBlockRows * 2 * sizeof(T));
+    const F32 total = simd::splat(spans_[index].sums[segment]);
+    float* scales = reinterpret_cast<float*>(target_.scales + index) + 4 * segment;
+    float* const sums = target_.sums;
+    const int64_t pitch = pitch_of(count_) * kLanes;
+    OPKILN_UNROLL
+    for (int row = 0; row < kBlockRows; row += kLanes) {
+      const auto [scale, zero] = load_pairs(pairs + 2 * row);
+      simd::store(sums + row, simd::fma(zero, total, simd::load(sums + row)));
       OPKILN_UNROLL
-      for (int row = 0; row < kBlockRows; row += kLanes) {
-        const auto [scale, zero] = load_pairs(group + 2 * row);
-        totals[row / kLanes] = simd::fma(zero, total, totals[row / kLanes]);
-        OPKILN_UNROLL
-        for (int four = 0; four < kSegments; ++four) {
-          std::memcpy(
-              reinterpret_cast<float*>(scales + (row / 4 + four) * pitch_of(count) + index) +
-                  4 * segment,
-              reinterpret_cast<const float*>(&scale) + 4 * four, 4 * sizeof(float));
-        }
+      for (int four = 0; four < kSegments; ++four, scales += pitch) {
+        std::memcpy(scales, reinterpret_cast<const float*>(&scale) + 4 * four, 4 * sizeof(float));
       }
     }
   }
-  std::memcpy(sums, totals, sizeof(totals));
-}
+
+ private:
+  const T* pairs_;
+  const Span* spans_;
+  int64_t count_;
+  Staged target_;
+  int64_t done_ = 0;
+};
 
 // The scale of one of four rows, in every lane of its segment.
 template <int Row, int... Lane>
@@ -139,33 +179,78 @@ OPKILN_ALWAYS_INLINE F32 scale_of(F32 four, std::integer_sequence<int, Lane...> 
   return __builtin_shufflevector(four, four, (Lane / 4 * 4 + Row)...);
 }
 
-// Multiplies four rows that follow each other. A vector of codes costs 22 operations.
-void multiply_rows(const uint8_t* rows, int64_t stride, const Span* spans, int64_t count,
-                   const F32* scales, float* sums) {
-  F32 totals[4] = {};
-  // The next four, in address order.
-  uintptr_t upcoming = reinterpret_cast<uintptr_t>(rows) + 4 * stride;
-  for (const Span* span = spans; span != spans + count; ++span, ++scales) {
-    prefetch_address(upcoming, 4 * sizeof(U32));
-    upcoming += 4 * sizeof(U32);
-    const auto add_row = [&](int row, F32 scale) __attribute__((always_inline)) {
-      const U32 words = simd::load_as<U32>(rows + row * stride + span->first_byte);
-      F32 dot = span->start;
-      OPKILN_UNROLL
-      for (int part = 0; part < kParts; ++part) {
-        const U32 pairs = code_pairs(words, part);
-        dot = simd::fma(bit_cast<F32>(pairs), span->for_lanes[part], dot);
-        dot = simd::fma(bit_cast<F32>(pairs << 16), span->for_lower_halves[part], dot);
-      }
-      totals[row] = simd::fma(dot, scale, totals[row]);
-    };
-    add_row(0, scale_of<0>(*scales, Lanes{}));
-    add_row(1, scale_of<1>(*scales, Lanes{}));
-    add_row(2, scale_of<2>(*scales, Lanes{}));
-    add_row(3, scale_of<3>(*scales, Lanes{}));
-  }
+// Adds one span of four rows. A vector of codes costs 22 operations. The rows take turns, since one
+// row's chain of multiply-adds would fill the scheduler while it waits.
+OPKILN_ALWAYS_INLINE void add_span(const uint8_t* rows, int64_t stride, const Span& span,
+                                   const F32& scales, F32 (&totals)[4]) {
+  F32 dots[4] = {span.start, span.start, span.start, span.start};
+  U32 codes[4];
   OPKILN_UNROLL
-  for (int row = 0; row < 4; ++row) sums[row] += simd::reduce_sum(totals[row]);
+  for (int part = 0; part < kParts; ++part) {
+    OPKILN_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      if (part % 2 != 0) break;
+      codes[row] = nibbles_of(simd::load_as<U32>(rows + row * stride + span.first_byte), part / 2);
+    }
+    OPKILN_UNROLL
+    for (int row = 0; row < 4; ++row) {
+      const U32 pairs = code_pairs(codes[row], part % 2);
+      dots[row] = fma_in_order(bit_cast<F32>(pairs), span.for_lanes[part], dots[row]);
+      dots[row] = fma_in_order(bit_cast<F32>(pairs << 16), span.for_lower_halves[part], dots[row]);
+    }
+  }
+  totals[0] = simd::fma(dots[0], scale_of<0>(scales, Lanes{}), totals[0]);
+  totals[1] = simd::fma(dots[1], scale_of<1>(scales, Lanes{}), totals[1]);
+  totals[2] = simd::fma(dots[2], scale_of<2>(scales, Lanes{}), totals[2]);
+  totals[3] = simd::fma(dots[3], scale_of<3>(scales, Lanes{}), totals[3]);
+}
+
+template <class T>
+void multiply_block(const uint8_t* rows, int64_t stride, const Span* spans, int64_t count,
+                    Staged staged, Stager<T>& next) {
+  constexpr int kSpansPerStep = kBlockRows / 4 / kSegments;
+  int wait = kSpansPerStep;
+  for (int first = 0; first < kBlockRows; first += 4, rows += 4 * stride) {
+    F32 totals[4] = {};
+    const F32* scales = staged.scales + first / 4 * pitch_of(count);
+    // The next four rows, in address order.
+    uintptr_t upcoming = reinterpret_cast<uintptr_t>(rows) + 4 * stride;
+    for (const Span* span = spans; span != spans + count; ++span, ++scales) {
+      prefetch_address(upcoming, 4 * sizeof(U32));
+      upcoming += 4 * sizeof(U32);
+      add_span(rows, stride, *span, *scales, totals);
+      if (--wait != 0) continue;
+      wait = kSpansPerStep;
+      next.step();
+    }
+    OPKILN_UNROLL
+    for (int row = 0; row < 4; ++row) staged.sums[first + row] += simd::reduce_sum(totals[row]);
+  }
+}
+
+// `workspace` has room for the scales of two blocks.
+template <class T>
+void multiply_blocks(const Int4mvArgs& args, const Span* spans, int64_t count, int64_t begin,
+                     int64_t end, F32* workspace) {
+  const int64_t stride = args.b.size(1);
+  alignas(64) float sums[2][kBlockRows];
+  const auto staged = [&](int64_t block) {
+    return Staged{workspace + block % 2 * (kBlockRows / 4) * pitch_of(count), sums[block % 2]};
+  };
+  // The last block steps back too.
+  const auto first_row = [&](int64_t block) {
+    return std::min(block * kBlockRows, args.b.size(0) - kBlockRows);
+  };
+  Stager<T>(args, spans, count, first_row(begin), staged(begin)).finish();
+  for (int64_t block = begin; block < end; ++block) {
+    Stager<T> next(args, spans, count, first_row(block + 1), staged(block + 1));
+    if (block + 1 == end) next.skip();
+    multiply_block(args.b.as<uint8_t>() + first_row(block) * stride, stride, spans, count,
+                   staged(block), next);
+    next.finish();
+    const int64_t own = block * kBlockRows;
+    FloatRows(args.c).store(0, own, kBlockRows, staged(block).sums + (own - first_row(block)));
+  }
 }
 
 }  // namespace
@@ -183,28 +268,17 @@ Status multiply_one_token(const Int4mvArgs& args, Context& context) {
   Span* spans = nullptr;
   F32* workspaces = nullptr;
   OPKILN_TRY(context.scratch(spans, count));
-  OPKILN_TRY(context.scratch(workspaces, kBlockRows / 4 * pitch_of(count) * context.threads()));
+  const int64_t workspace = cpu::worker_pitch<F32>(2 * kBlockRows / 4 * pitch_of(count));
+  OPKILN_TRY(context.scratch(workspaces, workspace * context.threads()));
   for (int64_t index = 0; index < count; ++index) prepare_span(args, index, spans[index]);
 
-  const int64_t blocks = ceil_div(rows, kBlockRows);
-  const int64_t run = cpu::items_per_task(blocks, kBlockRows * stride, context.threads());
-  context.parallel_for(ceil_div(blocks, run), [&](int64_t task, int worker) {
-    F32* scales = workspaces + worker * (kBlockRows / 4) * pitch_of(count);
-    for (int64_t block = task * run; block < std::min((task + 1) * run, blocks); ++block) {
-      // The last block steps back too.
-      const int64_t own = block * kBlockRows;
-      const int64_t first = std::min(own, rows - kBlockRows);
-      alignas(64) float sums[kBlockRows];
-      visit_float(args.scales_and_zeros.dtype, [&](auto zero) {
-        read_groups(args.scales_and_zeros.as<decltype(zero)>() + 2 * first, rows, spans, count,
-                    scales, sums);
-      });
-      for (int row = 0; row < kBlockRows; row += 4) {
-        multiply_rows(args.b.as<uint8_t>() + (first + row) * stride, stride, spans, count,
-                      scales + row / 4 * pitch_of(count), sums + row);
-      }
-      FloatRows(args.c).store(0, own, kBlockRows, sums + (own - first));
-    }
+  const auto multiply = visit_float(args.scales_and_zeros.dtype,
+                                    [](auto zero) { return &multiply_blocks<decltype(zero)>; });
+  const cpu::ShrinkingTasks tasks(ceil_div(rows, kBlockRows), kBlockRows * stride,
+                                  context.threads(), 1);
+  context.parallel_for(tasks.count(), [&](int64_t task, int worker) {
+    const auto [begin, end] = tasks.range(task);
+    multiply(args, spans, count, begin, end, workspaces + worker * workspace);
   });
   return Status::success();
 }

@@ -7,6 +7,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "backends/cpu/blocking.h"
 #include "opkiln/op.h"
 #include "quant/packed_weight.h"
 
@@ -214,15 +215,15 @@ bool quantize_group(const QuantizeArgs& args, int64_t first_row, int64_t group, 
 Status quantize(const QuantizeArgs& args, Context& context) {
   OPKILN_TRY(quant::check_group_size(args.group_size));
   const int64_t longest = std::min(args.group_size, args.w.size(1));
+  const int64_t pitch = cpu::worker_pitch<Floats>(round_up(longest, 4));
   Floats* buffers = nullptr;
-  OPKILN_TRY(context.scratch(buffers, round_up(longest, 4) * context.threads()));
+  OPKILN_TRY(context.scratch(buffers, pitch * context.threads()));
   const auto run =
       visit_float(args.w.dtype, [](auto zero) { return &quantize_group<decltype(zero)>; });
   std::atomic<bool> finite{true};
   context.parallel_for(ceil_div(args.w.size(0), kLanes), [&](int64_t block, int worker) {
     for (int64_t group = 0; group < args.scales.size(1) && finite; ++group) {
-      if (!run(args, block * kLanes, group, buffers + worker * round_up(longest, 4)))
-        finite = false;
+      if (!run(args, block * kLanes, group, buffers + worker * pitch)) finite = false;
     }
   });
   OPKILN_REQUIRE(finite, "w must be finite and below 2^126, but it holds NaN, infinity or more");

@@ -21,6 +21,9 @@ struct StepWriter {
   const TileMatrix& weights;
   const StepGrid<Int8Step>& grid;
   int zero_point;
+  // A step of half a tile gets four full quads, rather than eight half-empty ones: quad q + 4 fills
+  // the gaps of quad q.
+  bool joins_quads;
 
   void round_blocks(int64_t token, int64_t slot) const;
 

@@ -32,6 +32,14 @@ OPKILN_ALWAYS_INLINE void write_step(const I32* low, const I32* high, float scal
   step.sum = scale * static_cast<float>(sum);
 }
 
+void join_quads(Int8Step& low, Int8Step& high) {
+  for (int quad = 0; quad < kQuads / 2; ++quad) {
+    low.quads[quad] |= static_cast<int32_t>(static_cast<uint32_t>(low.quads[quad + 4]) << 8);
+    high.quads[quad] =
+        static_cast<int32_t>(static_cast<uint32_t>(high.quads[quad]) >> 8) | high.quads[quad + 4];
+  }
+}
+
 // Calls load(first_column, count, values) for each chunk, then round(values, column, rounded) for
 // each of its tiles, which returns that tile's scale.
 template <class Load, class Round>
@@ -52,6 +60,7 @@ void write_slot(const StepWriter& writer, int64_t slot, const Load& load, const 
       } else {
         write_step(rounded, zeros, scale, writer.zero_point, *step++);
         write_step(zeros, rounded + kHalfVectors, scale, writer.zero_point, *step++);
+        if (writer.joins_quads) join_quads(step[-2], step[-1]);
       }
     }
   }

@@ -158,13 +158,17 @@ struct TileDots {
 
   explicit TileDots(const Int8Step* x) : x(x) {}
 
-  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, I32 (&dots)[Steps][kTileVectors]) const {
+  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, uintptr_t upcoming,
+                                     I32 (&dots)[Steps][kTileVectors]) const {
     OPKILN_UNROLL
     for (int step = 0; step < Steps; ++step) {
       I32 sums[1][kTileVectors];
-      Dot<Bits>::multiply(
-          [&](int index, int v) { return Dot<Bits>::operand(tile + v * kLanes, index); }, x + step,
-          sums);
+      Dot<Bits>::template multiply<kQuads, true>(
+          [&](int index, int v) {
+            return step == 0 ? streamed_operand<Bits>(tile, index, v, upcoming)
+                             : operand_of<Bits>(tile + v * kLanes, index);
+          },
+          x + step, sums);
       OPKILN_UNROLL
       for (int v = 0; v < kTileVectors; ++v) dots[step][v] = sums[0][v];
     }
@@ -190,7 +194,8 @@ struct TileDots<Bits, 2> {
     asm("" : "+m"(quads));  // A broadcast from memory is cheaper than one from a register.
   }
 
-  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, I32 (&dots)[2][kTileVectors]) const {
+  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, uintptr_t upcoming,
+                                     I32 (&dots)[2][kTileVectors]) const {
     constexpr int kRun = Dot<Bits>::kRun;
     OPKILN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
@@ -203,10 +208,14 @@ struct TileDots<Bits, 2> {
       OPKILN_UNROLL
       for (int index = 0; index < kQuads; ++index) {
         const __m256i products =
-            _mm256_maddubs_epi16(bit_cast<__m256i>(Dot<Bits>::operand(lines, index)),
-                                 _mm256_set1_epi32(quads[Dot<Bits>::quad_of(index)]));
+            _mm256_maddubs_epi16(bit_cast<__m256i>(operand_of<Bits>(lines, index)),
+                                 _mm256_set1_epi32(quads[Dot<Bits>::quad_of(index, kQuads)]));
         run = index % kRun == 0 ? products : _mm256_add_epi16(run, products);
         simd::pin(run);
+        constexpr int kCount = kTileVectors * kQuads;
+        const int done = (v * kQuads + index) * Bits;
+        if (done % kCount < Bits)
+          cpu::OPKILN_SIMD::prefetch_after(run, upcoming + done / kCount * 64);
         if ((index + 1) % kRun != 0) continue;
         OPKILN_UNROLL
         for (int half = 0; half < 2; ++half) {
@@ -240,9 +249,8 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
     typename Form::Place place = form.first_place(index);
     OPKILN_UNROLL
     for (int stream = 0; stream < kMostStreams; ++stream) {
-      prefetch(tile, ahead, kTileBytes<Bits>);
       I32 dots[Form::kSteps][kTileVectors];
-      token.multiply(tile, dots);
+      token.multiply(tile, reinterpret_cast<uintptr_t>(tile) + ahead, dots);
       form.add(place, dots, x, totals[stream]);
       if (stream + 1 == count) break;
       // The empty asm, here and in the form, stops the compiler from spilling each stream's places.

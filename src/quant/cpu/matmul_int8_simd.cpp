@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "quant/cpu/int8_dot.h"
+#include "quant/cpu/int8_accumulate.h"
+#include "quant/cpu/int8_panel.h"
 #include "quant/cpu/int8_steps.h"
 #include "quant/cpu/int8_token.h"
 #include "quant/cpu/matmul.h"
@@ -10,86 +11,31 @@
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
-constexpr int kPanelRows = kPanelVectors * kLanes;
-
 // A task's activations stay in L2 from one strip of rows to the next.
 constexpr int64_t kTaskActivationBytes = 600 << 10;
 
 // Past this, unpacking once into a panel is cheaper than unpacking for every few tokens. Nothing
 // was timed on Arm, where panels may also have a faster instruction.
-int64_t most_streamed_tokens(int bits) {
-  if (kLanes == 4) return kStreamedTokens;
-  const bool is_quick_to_unpack = kLanes == 16 || (bits & (bits - 1)) == 0;
-  return is_quick_to_unpack ? kMostStreamedSlots : 2 * kStreamedTokens;
-}
-
-template <int Operands>
-struct PanelStep {
-  U32 operands[Operands][kPanelVectors];
-  F32 scales[kPanelVectors];
-  F32 offsets[kPanelVectors];
-};
-
-// Adds the products of the steps in [first, end) to sums[token][row]. `source` gives each step's
-// operands, scales and offsets. Integer sums are exact, and each step ends in one float
-// multiply-add.
-template <class Dot, int Tokens, class Source, int Vectors = Source::kVectors>
-OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_t end,
-                                     bool has_offsets, const Int8Step* x, float* sums) {
-  // Where both kinds of sum don't fit in registers, the floats stay in memory.
-  constexpr bool kInRegisters = 2 * Tokens * Vectors + 8 <= simd::kRegisters;
-  F32 totals[Tokens][Vectors];
-  const auto each_sum = [&](const auto& body) __attribute__((always_inline)) {
-    OPKILN_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
-      OPKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) body(t, v, sums + (t * Vectors + v) * kLanes);
-    }
-  };
-  if (kInRegisters) each_sum([&](int t, int v, float* sum) { totals[t][v] = simd::load(sum); });
-  for (int64_t step = first; step < end; ++step) {
-    // Or the compiler would keep a second copy of the sums on the stack.
-    if (!kInRegisters) asm volatile("" : "+r"(sums));
-    I32 dots[Tokens][Vectors];
-    Dot::multiply(source.operands(step), x + step, dots);
-    const auto add_step = [&](const F32* offsets) __attribute__((always_inline)) {
-      F32 scales[Vectors];
-      source.scales(step, scales);
-      each_sum([&](int t, int v, float* sum) {
-        const Int8Step& token = x[t * kChunkSteps + step];
-        F32 total = kInRegisters ? totals[t][v] : simd::load(sum);
-        total = simd::fma(simd::to_float(dots[t][v]), scales[v] * token.scale, total);
-        if (offsets != nullptr) total = simd::fma(offsets[v], simd::splat(token.sum), total);
-        if (kInRegisters) {
-          totals[t][v] = total;
-        } else {
-          simd::store(sum, total);
-        }
-      });
-    };
-    if (has_offsets) {
-      F32 offsets[Vectors];
-      source.offsets(step, offsets);
-      add_step(offsets);
-    } else {
-      add_step(nullptr);
-    }
-  }
-  if (kInRegisters) each_sum([&](int t, int v, float* sum) { simd::store(sum, totals[t][v]); });
+int64_t most_streamed_tokens(const TileMatrix& weights) {
+  const bool is_quick_to_unpack =
+      kLanes == 16 || (kLanes == 8 && (weights.bits & (weights.bits - 1)) == 0);
+  return is_quick_to_unpack && weights.step_shift == 0 ? kMostStreamedSlots : kStreamedTokens;
 }
 
 template <int Bits, int StreamCount>
 struct PackedSource {
   static constexpr int kVectors = kTileVectors;
+  static constexpr int kStepQuads = kQuads;
+  static constexpr bool kStarts = true;
   const Chunk* chunk;
   int step_shift;
   int group_shift;
 
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
     const uint32_t* tile = chunk->tiles + (step >> step_shift) * Bits * kTileRows;
-    fetch_upcoming<Bits, StreamCount>(reinterpret_cast<uintptr_t>(tile));
-    return [tile](int index, int v) __attribute__((always_inline)) {
-      return Dot<Bits>::operand(tile + v * kLanes, index);
+    const uintptr_t upcoming = reinterpret_cast<uintptr_t>(tile) + kBytesAhead<StreamCount>;
+    return [ tile, upcoming ](int index, int v) __attribute__((always_inline)) {
+      return streamed_operand<Bits>(tile, index, v, upcoming);
     };
   }
   void scales(int64_t step, F32* values) const {
@@ -121,105 +67,6 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
   }
 }
 
-// Weights of the next panel, which a call fetches at its own pace.
-struct Upcoming {
-  uintptr_t address;
-  int bytes_per_step;
-};
-
-template <int Operands, int Tokens>
-struct PanelSource {
-  static constexpr int kVectors = kPanelVectors;
-  const PanelStep<Operands>* panel;
-  const Int8Step* next_tokens;
-  Upcoming upcoming;
-
-  OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
-    constexpr int64_t kBytes = Tokens * sizeof(Int8Step);
-    prefetch(next_tokens, step * kBytes, kBytes);
-    prefetch_address(upcoming.address + step * upcoming.bytes_per_step, upcoming.bytes_per_step);
-    return [this, step](int index, int v) { return panel[step].operands[index][v]; };
-  }
-  void scales(int64_t step, F32* values) const { copy(panel[step].scales, values); }
-  void offsets(int64_t step, F32* values) const { copy(panel[step].offsets, values); }
-
-  static void copy(const F32* source, F32* values) {
-    OPKILN_UNROLL
-    for (int v = 0; v < kVectors; ++v) values[v] = source[v];
-  }
-};
-
-template <int Class, int Tokens, bool HasOffsets>
-__attribute__((flatten, noinline)) void panel_kernel(const PanelStep<Dot<Class>::kOperands>* panel,
-                                                     int steps, const Int8Step* x,
-                                                     Upcoming upcoming, float* sums) {
-  accumulate<PanelDot<Class>, Tokens>(
-      PanelSource<Dot<Class>::kOperands, Tokens>{panel, x + Tokens * kChunkSteps, upcoming}, 0,
-      steps, HasOffsets, x, sums);
-}
-
-// Unpacks a chunk into the panel's vectors from `first_vector` on.
-template <int Bits>
-void unpack_chunk(const TileMatrix& weights, const Chunk& chunk, int first_vector,
-                  PanelStep<Dot<Bits>::kOperands>* panel) {
-  constexpr int kTileWords = Bits * kTileRows;
-  for (int step = 0; step < chunk.steps; ++step) {
-    const uint32_t* tile = chunk.tiles + (step >> weights.step_shift) * kTileWords;
-    OPKILN_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      U32 operands[Dot<Bits>::kOperands];
-      OPKILN_UNROLL
-      for (int index = 0; index < Dot<Bits>::kOperands; ++index) {
-        operands[index] = PanelDot<Bits>::operand(tile + v * kLanes, index);
-      }
-      OPKILN_UNROLL
-      for (int index = 0; index < Dot<Bits>::kOperands; ++index) {
-        panel[step].operands[index][first_vector + v] = operands[index];
-      }
-    }
-    const int group = step >> weights.group_shift;
-    chunk.scales.read(step, group, panel[step].scales + first_vector);
-    if (weights.has_offsets) chunk.offsets.read(step, group, panel[step].offsets + first_vector);
-  }
-}
-
-// Adds to sums[slot][row] the products of kPanelRows rows with `slots` slots.
-template <int Bits>
-void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid<Int8Step>& x,
-                    int64_t first_slot, int64_t slots, float* sums) {
-  PanelStep<Dot<Bits>::kOperands> panel[kChunkSteps];
-  constexpr int kPanelTokens = Dot<Bits>::kPanelTokens;
-  Chunk chunk;
-  // The calls share the fetching of the next chunk from each row of tiles.
-  constexpr int kRowTiles = kPanelRows / kTileRows;
-  const int step_bytes = kTileBytes<Bits> >> weights.step_shift;
-  const int64_t calls = ceil_div(slots, kPanelTokens);
-  const auto share =
-      static_cast<int>(round_up(ceil_div(step_bytes, std::max<int64_t>(calls / kRowTiles, 1)), 32));
-  for (int64_t index = 0; index < x.chunks; ++index) {
-    uintptr_t next[kRowTiles];
-    for (int row = 0; row < kPanelRows; row += kTileRows) {
-      // Past the last row, any real tile will do.
-      weights.load(std::min((first_row + row) / kTileRows, weights.row_tiles() - 1), index, chunk);
-      unpack_chunk<Bits>(weights, chunk, row / kLanes, panel);
-      next[row / kTileRows] = reinterpret_cast<uintptr_t>(chunk.tiles) + chunk.steps * step_bytes;
-    }
-    for (int64_t call = 0; call < calls; ++call) {
-      const int64_t slot = call * kPanelTokens;
-      const int64_t fetched = call / kRowTiles * share;
-      const Upcoming upcoming{next[call % kRowTiles] + fetched * kChunkSteps,
-                              fetched < step_bytes ? share : 0};
-      cpu::visit_count<kPanelTokens>(slots - slot, [&](auto tokens) {
-        constexpr int kClass = Dot<Bits>::kClass;
-        const auto kernel = weights.has_offsets ? panel_kernel<kClass, tokens(), true>
-                                                : panel_kernel<kClass, tokens(), false>;
-        kernel(panel, chunk.steps, x.at(index, first_slot + slot), upcoming,
-               sums + slot * kPanelRows);
-      });
-    }
-  }
-}
-
 // Tokens are cut into blocks. With one scale for each token, x = scale * (q - zero), and the zero
 // needs the sum of each row of weights: so each block's first slot holds a token of ones.
 class Int8Product {
@@ -233,14 +80,14 @@ class Int8Product {
         ones_(per_token ? 1 : 0) {}
 
   Status run(Context& context) {
-    return x_.rows + ones_ <= most_streamed_tokens(weights_.bits) ? run_streamed(context)
-                                                                  : run_panels(context);
+    return x_.rows + ones_ <= most_streamed_tokens(weights_) ? run_streamed(context)
+                                                             : run_panels(context);
   }
 
  private:
   Status run_streamed(Context& context) {
     block_slots_ = streamed_slots(x_.rows + ones_);
-    OPKILN_TRY(round_activations(context));
+    OPKILN_TRY(round_activations(context, false));
     for (int64_t slot = x_.rows + ones_; slot < block_slots_; ++slot) grid_.clear(slot);
     const auto finish_rows = [&](float* sums, int64_t first_row) {
       finish<kTileRows>(sums, 0, first_row);
@@ -271,13 +118,12 @@ class Int8Product {
     const int64_t most = std::clamp<int64_t>(kTaskActivationBytes / token_bytes, 96, 384);
     block_slots_ =
         cpu::tokens_per_task(x_.rows + ones_, most, panel_tokens, strips, context.threads());
-    OPKILN_TRY(round_activations(context));
+    OPKILN_TRY(round_activations(context, true));
 
     float* workspaces = nullptr;
-    const int64_t workspace = block_slots_ * kPanelRows;
+    const int64_t workspace = cpu::worker_pitch<float>(block_slots_ * kPanelRows);
     OPKILN_TRY(context.scratch(workspaces, workspace * context.threads()));
-    const auto multiply =
-        visit_bits(weights_.bits, [](auto bits) { return &multiply_strip<bits()>; });
+    StripKernel* const multiply = int8_strip_kernel(weights_);
     const int64_t strip_bytes = weights_.columns * weights_.bits * kPanelRows / 8;
     const cpu::ShrinkingTasks tasks(blocks() * strips, strip_bytes * block_slots_,
                                     context.threads(), 1);
@@ -295,13 +141,13 @@ class Int8Product {
     return Status::success();
   }
 
-  Status round_activations(Context& context) {
+  Status round_activations(Context& context, bool for_panels) {
     grid_ = {nullptr, weights_.chunks(), blocks() * block_slots_};
     OPKILN_TRY(grid_.allocate(context));
     if (ones_ != 0) OPKILN_TRY(context.scratch(roundings_, x_.rows));
     const int code_bias =
         visit_bits(weights_.bits, [](auto bits) { return Dot<bits()>::kCodeBias; });
-    const StepWriter writer{x_, weights_, grid_, weights_.zero_point - code_bias};
+    const StepWriter writer{x_, weights_, grid_, weights_.zero_point - code_bias, for_panels};
     context.parallel_ranges(x_.rows, 16384 / (x_.columns + 1), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         const int64_t place = token % block_tokens();

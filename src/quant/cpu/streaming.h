@@ -31,10 +31,13 @@ inline constexpr int64_t kShortestStream = 65536;
 // For the kernels that take any weights. Past two tokens the arithmetic sets the pace.
 constexpr int streams_for(int64_t tokens) { return tokens <= 2 ? 2 : 1; }
 
+template <int StreamCount>
+inline constexpr int kBytesAhead = StreamCount == 1 ? 4096 : 1024;
+
 // Call it for each tile that is used, so that the requests to memory are spread out.
 template <int Bits, int StreamCount = 1>
 OPKILN_ALWAYS_INLINE void fetch_upcoming(uintptr_t tile) {
-  prefetch_address(tile + (StreamCount == 1 ? 4096 : 1024), kTileBytes<Bits>);
+  prefetch_address(tile + kBytesAhead<StreamCount>, kTileBytes<Bits>);
 }
 
 // Streaming kernels exist for powers of two, which bounds the build's size.

@@ -24,30 +24,47 @@ inline constexpr int kTileBytes = Bits* kTileRows * 4;
 // line q % 4, so a 4-bit plane needs no shuffle.
 inline constexpr int kQuads = 8;
 
-// What a 4-bit plane would hold in line `j`, from a plane of two bits and the one after it.
-template <int Bits>
-OPKILN_ALWAYS_INLINE U32 merge_three_bits(const uint32_t* words, int j) {
-  const U32 two = simd::load(words + (Bits - 3 + j / 2) * kTileRows) >> (j % 2 * 2);
-  const U32 one = simd::load(words + (Bits - 1) * kTileRows);
-  return (two & 0x33333333U) | ((j <= 2 ? one << (2 - j) : one >> 1) & 0x44444444U);
+// What line `j` of a 4-bit plane would hold of the last Width bits, whose planes start at `words`.
+template <int Width>
+OPKILN_ALWAYS_INLINE U32 nibble_line(const uint32_t* words, int j) {
+  if constexpr (Width == 3) {
+    const U32 one = simd::load(words + 2 * kTileRows);
+    return nibble_line<2>(words, j) | ((j <= 2 ? one << (2 - j) : one >> 1) & 0x44444444U);
+  } else {
+    const U32 line = simd::load(words + j * Width / 4 * kTileRows);
+    return line >> (j * Width % 4) & 0x11111111U * ((1U << Width) - 1);
+  }
 }
 
-// `words` points into the first line of a tile. Each plane costs a shift and a masked merge, but
-// the two quads of a line share the merging of narrow planes.
+// `words` points into the first line of a tile. The two quads of a line share most of the work.
 template <int Bits>
 OPKILN_ALWAYS_INLINE U32 unpack_quad(const uint32_t* words, int quad) {
-  U32 codes = {};
-  OPKILN_UNROLL
-  for (int low = 0; low < Bits; low += 4) {
-    const BitPosition at = locate(Bits, low, column_of(quad % 4, quad / 4));
-    const int width = std::min(Bits - low, 4);
-    const int bit = width == 3 ? quad / 4 * 4 : at.bit;
-    const U32 line = width == 3 ? merge_three_bits<Bits>(words, quad % 4)
-                                : simd::load(words + at.line * kTileRows);
-    const U32 moved = bit >= low ? line >> (bit - low) : line << (low - bit);
-    codes |= moved & (0x01010101U * (((1U << width) - 1) << low));
+  constexpr uint32_t kLow = 0x0f0f0f0fU;
+  const int j = quad % 4;
+  if constexpr (Bits <= 2) {
+    const U32 line = simd::load(words + j * Bits / 4 * kTileRows);
+    return line >> (j * Bits % 4 + quad / 4 * 4) & 0x01010101U * ((1U << Bits) - 1);
+  } else if constexpr (Bits <= 4) {
+    return nibble_line<Bits>(words, j) >> (quad / 4 * 4) & kLow;
+  } else {
+    const U32 low = nibble_line<4>(words, j);
+    const U32 high = nibble_line<Bits - 4>(words + 4 * kTileRows, j);
+#if defined(__AVX512F__)
+    return bit_cast<U32>(_mm512_ternarylogic_epi32(bit_cast<__m512i>(quad < 4 ? high << 4 : high),
+                                                   bit_cast<__m512i>(quad < 4 ? low : low >> 4),
+                                                   _mm512_set1_epi32(kLow), 0xd8));
+#elif defined(__AVX2__)
+    // The lines trade nibbles, in six instructions for both quads.
+    U32 traded = (low >> 4 ^ high) & kLow;
+    simd::pin(traded);
+    return quad < 4 ? low ^ traded << 4 : high ^ traded;
+#else
+    // Arm inserts one byte's nibble into another in one instruction.
+    const uint8x16_t a = vreinterpretq_u8_u32(low);
+    const uint8x16_t b = vreinterpretq_u8_u32(high);
+    return vreinterpretq_u32_u8(quad < 4 ? vsliq_n_u8(a, b, 4) : vsriq_n_u8(b, a, 4));
+#endif
   }
-  return codes;
 }
 
 // One byte of each lane, in one instruction.

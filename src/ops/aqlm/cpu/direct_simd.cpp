@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "backends/cpu/blocking.h"
+#include "backends/cpu/in_order.h"
 #include "ops/aqlm/cpu/byte_codes.h"
 #include "ops/aqlm/cpu/parts.h"
 
@@ -63,14 +64,16 @@ void multiply_rows(const Operands& operands, const uint8_t* codes, float* sums) 
           OPKILN_UNROLL
           for (int book = 0; book < Books; ++book) {
             Part& dot = dots[row][(group * Books + book) % 2];
- dot = fma_parts(values[0], entry(book), dot);
+            dot = fma_in_order(values[0], entry(book), dot);
           }
         } else {
           const Part weights = Books == 1 ? entry(0) : entry(0) + entry(1);
           OPKILN_UNROLL
-          for (int t = 0; t < Tokens; ++t) dots[row][t] = fma_parts(values[t], weights, dots[row][t]);
+          for (int t = 0; t < Tokens; ++t)
+            dots[row][t] = fma_in_order(values[t], weights, dots[row][t]);
         }
-        // Loaded when needed, a word would keep its lookups waiting, and they would fill the scheduler.
+        // Loaded when needed, a word would keep its lookups waiting, and they would fill the
+        // scheduler.
         if (has_next && at + kPartLanes == kGroups * kGroup) {
           words[row] = simd::load_as<uint64_t>(codes + row * stride);
         }
@@ -140,7 +143,8 @@ Status multiply_directly(const AqlmLinearArgs& args, const AqlmWeight& weight, C
       scales_as_row(args).load(0, own, kStripRows, scales);
       float* own_sums = sums + (own - first);
       for (int at = 0; at < tokens * kStripRows; at += simd::kLanes) {
-        simd::store(own_sums + at, simd::load(own_sums + at) * simd::load(scales + at % kStripRows));
+        simd::store(own_sums + at,
+                    simd::load(own_sums + at) * simd::load(scales + at % kStripRows));
       }
       store_sums<kStripRows>(own_sums, tokens, args.bias, FloatRows(args.output), 0, own);
     }

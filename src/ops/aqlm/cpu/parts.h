@@ -28,16 +28,6 @@ Part load_part(const T* source) {
 
 inline constexpr int kPartLanes = sizeof(Part) / sizeof(float);
 
-OPKILN_ALWAYS_INLINE Part fma_parts(Part a, Part b, Part sum) {
-#if defined(__x86_64__)
-  // Given the intrinsic, GCC moves the sums from register to register.
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
-  return sum;
-#else
-  return simd::fma(a, b, sum);
-#endif
-}
-
 inline float sum_of(Part part) {
 #if defined(__AVX512F__)
   return simd::reduce_sum(_mm512_zextps256_ps512(part));
