@@ -29,6 +29,16 @@ struct FloatRows {
 
   // Columns past the end of the row are dropped.
   void store(int64_t row, int64_t column, int64_t count, const float* values) const;
+
+  // Takes a line for writing. A store that has to wait for one holds up all later stores.
+  void expect_store(int64_t row, int64_t column) const {
+    const char* place = static_cast<char*>(data) + (row * columns + column) * size_of(dtype);
+#if defined(__x86_64__)
+    asm volatile("prefetchw %a0" : : "p"(place));
+#else
+    __builtin_prefetch(place, 1);
+#endif
+  }
 };
 
 // Asks for the `bytes` at an address. They need not exist, so it is not a pointer.

@@ -197,14 +197,15 @@ OPKILN_ALWAYS_INLINE U32 operand_of(const uint32_t* words, int index) {
   return Dot<Bits>::quad(words, index / kQuads, Dot<Bits>::quad_of(index % kQuads, kQuads));
 }
 
-// The same, for operands that between them ask for the tile at `upcoming`, evenly.
-template <int Bits>
+// The same, for operands that between them ask for a tile's worth of lines, at an even pace.
+// upcoming(line) gives each one's address.
+template <int Bits, class Upcoming>
 OPKILN_ALWAYS_INLINE U32 streamed_operand(const uint32_t* tile, int index, int v,
-                                          uintptr_t upcoming) {
+                                          const Upcoming& upcoming) {
   constexpr int kCount = Dot<Bits>::kPlanes * kQuads;
   U32 operand = operand_of<Bits>(tile + v * kLanes, index);
   if (v == 0 && index * Bits % kCount < Bits) {
-    cpu::OPKILN_SIMD::prefetch_after(operand, upcoming + index * Bits / kCount * 64);
+    cpu::OPKILN_SIMD::prefetch_after(operand, upcoming(index * Bits / kCount));
   }
   return operand;
 }

@@ -13,7 +13,7 @@ constexpr int kScalesAhead = 256;
 // Four streams keep a Zen's own prefetcher busy, and a distant request would only hold it up.
 int64_t codes_ahead(int streams) {
   if (kLanes == 16) return 2048;
-  return streams > 2 ? 512 : 1024;
+  return streams > 2 ? 1024 : 1536;
 }
 
 // The values of one group, for vector `v` of a tile's rows.
@@ -151,6 +151,14 @@ class SuperScales {
   int64_t factor_spacing_;
 };
 
+// The lines to ask for while one stream's tile is multiplied.
+struct Upcoming {
+  uintptr_t origin;
+  const int64_t* distances;
+
+  uintptr_t operator()(int line) const { return origin + distances[line]; }
+};
+
 // The dot products of each of a tile's steps.
 template <int Bits, int Steps>
 struct TileDots {
@@ -158,7 +166,7 @@ struct TileDots {
 
   explicit TileDots(const Int8Step* x) : x(x) {}
 
-  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, uintptr_t upcoming,
+  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      I32 (&dots)[Steps][kTileVectors]) const {
     OPKILN_UNROLL
     for (int step = 0; step < Steps; ++step) {
@@ -194,7 +202,7 @@ struct TileDots<Bits, 2> {
     asm("" : "+m"(quads));  // A broadcast from memory is cheaper than one from a register.
   }
 
-  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, uintptr_t upcoming,
+  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      I32 (&dots)[2][kTileVectors]) const {
     constexpr int kRun = Dot<Bits>::kRun;
     OPKILN_UNROLL
@@ -214,8 +222,7 @@ struct TileDots<Bits, 2> {
         simd::pin(run);
         constexpr int kCount = kTileVectors * kQuads;
         const int done = (v * kQuads + index) * Bits;
-        if (done % kCount < Bits)
-          cpu::OPKILN_SIMD::prefetch_after(run, upcoming + done / kCount * 64);
+        if (done % kCount < Bits) cpu::OPKILN_SIMD::prefetch_after(run, upcoming(done / kCount));
         if ((index + 1) % kRun != 0) continue;
         OPKILN_UNROLL
         for (int half = 0; half < 2; ++half) {
@@ -242,15 +249,25 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
     prefetch(first + stream * spacing, 0, 512);
   }
 
+  // Memory is fastest when the streams take turns line by line, though they are used tile by tile.
+  int64_t distances[kMostStreams * Bits] = {};
+  for (int line = 0; line < Bits; ++line) {
+    for (int stream = 0; stream < count; ++stream) {
+      distances[line * count + stream] = stream * spacing * 4 + line * 64 + ahead;
+    }
+  }
+
   F32 totals[kMostStreams][kTileVectors] = {};
   for (int64_t index = 0; index < tiles; ++index, x += Form::kSteps) {
     const TileDots<Bits, Form::kSteps> token(x);
     const uint32_t* tile = first + index * Bits * kTileRows;
+    const auto origin = reinterpret_cast<uintptr_t>(tile);
+    asm("" : "+m"(distances));  // Or the compiler would copy them all to the stack.
     typename Form::Place place = form.first_place(index);
     OPKILN_UNROLL
     for (int stream = 0; stream < kMostStreams; ++stream) {
       I32 dots[Form::kSteps][kTileVectors];
-      token.multiply(tile, reinterpret_cast<uintptr_t>(tile) + ahead, dots);
+      token.multiply(tile, {origin, distances + stream * Bits}, dots);
       form.add(place, dots, x, totals[stream]);
       if (stream + 1 == count) break;
       // The empty asm, here and in the form, stops the compiler from spilling each stream's places.

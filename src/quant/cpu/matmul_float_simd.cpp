@@ -227,7 +227,7 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
           slots, [](auto count) { return &stream_kernel<decltype(format), count()>; });
     });
   };
-  stream_weights(weights, grid, kernel_for, context, [&](float* sums, int64_t first_row) {
+  stream_weights(weights, grid, output, kernel_for, context, [&](float* sums, int64_t first_row) {
     store_sums<kTileRows>(sums, input.rows, bias, output, 0, first_row);
   });
   return Status::success();

@@ -35,7 +35,8 @@ struct PackedSource {
     const uint32_t* tile = chunk->tiles + (step >> step_shift) * Bits * kTileRows;
     const uintptr_t upcoming = reinterpret_cast<uintptr_t>(tile) + kBytesAhead<StreamCount>;
     return [ tile, upcoming ](int index, int v) __attribute__((always_inline)) {
-      return streamed_operand<Bits>(tile, index, v, upcoming);
+      return streamed_operand<Bits>(tile, index, v,
+                                    [=](int64_t line) { return upcoming + line * 64; });
     };
   }
   void scales(int64_t step, F32* values) const {
@@ -96,7 +97,7 @@ class Int8Product {
       const auto multiply = [&](const Streams& streams, float* sums) {
         kernel(weights_, streams, grid_.steps, sums);
       };
-      share_rows(weights_, 1, kMostStreams, context, multiply, finish_rows);
+      share_rows(weights_, y_, 1, kMostStreams, context, multiply, finish_rows);
       return Status::success();
     }
     const auto kernel_for = [&](int64_t slots) {
@@ -106,7 +107,7 @@ class Int8Product {
                                     [](auto count) { return &stream_kernel<kBits, count()>; });
       });
     };
-    stream_weights(weights_, grid_, kernel_for, context, finish_rows);
+    stream_weights(weights_, grid_, y_, kernel_for, context, finish_rows);
     return Status::success();
   }
 

@@ -84,8 +84,8 @@ struct Streams {
 // Calls multiply(streams, sums), which adds to sums[stream][slot][row], and then
 // finish(sums, first_row) with the sums of each row of tiles.
 template <class Multiply, class Finish>
-void share_rows(const TileMatrix& weights, int64_t slots, int most_streams, Context& context,
-                const Multiply& multiply, const Finish& finish) {
+void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, int most_streams,
+                Context& context, const Multiply& multiply, const Finish& finish) {
   const int64_t bytes = weights.columns * weights.bits * kTileRows / 8;
   const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * slots, context.threads(),
                                   most_streams);
@@ -97,6 +97,10 @@ void share_rows(const TileMatrix& weights, int64_t slots, int most_streams, Cont
       const auto count = static_cast<int>(ceil_div(end - first, spacing));
       alignas(64) float sums[kMostStreamedSlots * kTileRows];
       std::fill_n(sums, count * slots * kTileRows, 0.0F);
+      for (int stream = 0; stream < count; ++stream) {
+        for (int64_t token = 0; token < y.rows; ++token)
+          y.expect_store(token, (first + stream * spacing) * kTileRows);
+      }
       multiply(Streams{first, spacing, count, first == begin}, sums);
       for (int stream = 0; stream < count; ++stream) {
         finish(sums + stream * slots * kTileRows, (first + stream * spacing) * kTileRows);
@@ -113,8 +117,8 @@ using StreamKernel = void(const TileMatrix& weights, const Chunk* chunks, int st
 // share_rows for any weights, a chunk at a time. kernel_for(slots) gives the kernel for up to
 // kStreamedTokens.
 template <class Step, class KernelFor, class Finish>
-void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const KernelFor& kernel_for,
-                    Context& context, const Finish& finish) {
+void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const FloatRows& y,
+                    const KernelFor& kernel_for, Context& context, const Finish& finish) {
   const int64_t last_slot = (x.slots - 1) / kStreamedTokens * kStreamedTokens;
   StreamKernel<Step>* const widest = kernel_for(kStreamedTokens);
   StreamKernel<Step>* const last = kernel_for(x.slots - last_slot);
@@ -130,7 +134,7 @@ void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const Ke
       }
     }
   };
-  share_rows(weights, x.slots, streams_for(x.slots), context, multiply, finish);
+  share_rows(weights, y, x.slots, streams_for(x.slots), context, multiply, finish);
 }
 
 }  // namespace opkiln::quant::OPKILN_SIMD
