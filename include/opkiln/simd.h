@@ -73,6 +73,12 @@ OPKILN_ALWAYS_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Where one side is a constant, GCC would compare and blend.
+OPKILN_ALWAYS_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+OPKILN_ALWAYS_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+#endif
+
 OPKILN_ALWAYS_INLINE F32 abs(F32 v) { return bit_cast<F32>(bit_cast<U32>(v) & 0x7fffffffU); }
 
 }  // namespace OPKILN_SIMD

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cpu/float_rows.h"
 #include "ops/attention/running_softmax.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -79,11 +80,16 @@ class Attention {
       const int64_t end = std::min(begin + length, end_);
       append(head, begin, end);
       const SoftmaxRows rows = begin_rows(head, 0, worker);
-      attend(head, 0, rows, begin, end);
+      attend_part(head, rows, begin, end);
       std::copy_n(rows.states, task_states, states + task * task_states);
     };
     if (shape_.key_heads * count * shape_.size >= kFewestSharedValues) {
-      context.parallel_for(tasks, run_task);
+      // Parts that follow each other go to one thread, whose reading then never stops. Their
+      // arithmetic makes them worth more than their bytes.
+      const cpu::ShrinkingTasks runs(tasks, 16 * length * shape_.size, context.threads(), 1);
+      context.parallel_for(runs.count(), [&](int64_t run, int worker) {
+        for (auto [task, end] = runs.range(run); task < end; ++task) run_task(task, worker);
+      });
     } else {
       for (int64_t task = 0; task < tasks; ++task) run_task(task, 0);
     }
@@ -139,9 +145,12 @@ class Attention {
     float values[kMaxHeadSize];
     Float16 key[kMaxHeadSize];
     for (int64_t at = std::max(begin, start_); at < std::min(end, end_); ++at) {
+      Float16* keys = args_.key_cache.as<Float16>() + shape_.key_at(key_head, at);
+      // A key is spread over all the lines of its block, and stores would wait for them in turn.
+      if (at == start_)
+        cpu::OPKILN_SIMD::prefetch(keys, 0, shape_.size * kKeyBlock * sizeof(Float16));
       rotate(at - start_, shape_.heads + key_head, args_.key_norm, 1, values);
       for (int d = 0; d < shape_.size; d += kLanes) simd::store(key + d, simd::load(values + d));
-      Float16* keys = args_.key_cache.as<Float16>() + shape_.key_at(key_head, at);
       for (int d = 0; d < shape_.size; ++d) keys[d * kKeyBlock] = key[d];
 
       load_head(at - start_, shape_.heads + shape_.key_heads + key_head, values);
@@ -191,6 +200,18 @@ class Attention {
              span.keys + (moves_on ? int64_t{span_} * shape_.size : 0));
       }
     }
+  }
+
+  // Streams the positions that every row sees.
+  void attend_part(int key_head, const SoftmaxRows& rows, int64_t begin, int64_t end) const {
+    const int64_t first = std::max(begin, round_up(shape_.first_visible(end_ - 1), kKeyBlock));
+    const int64_t count = (std::min(end, start_ + 1) - first) / kStreamedSpan * kStreamedSpan;
+    if (rows.count > kFoldedRows || count <= 0) return attend(key_head, 0, rows, begin, end);
+    attend(key_head, 0, rows, begin, first);
+    Span span = span_at(key_head, first, end);
+    span.count = static_cast<int>(count);
+    fold_streamed(rows, span);
+    attend(key_head, 0, rows, first + count, end);
   }
 
   void merge(int key_head, float* states, int parts) const {

@@ -8,18 +8,13 @@
 
 #include "backends/cpu/blocking.h"
 #include "backends/cpu/exp.h"
-#include "backends/cpu/float_rows.h"
-#include "ops/attention/attention.h"
+#include "ops/attention/span_product.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 
-using simd::F32;
-using simd::kLanes;
-
 inline constexpr int kFoldedRows = 6;
-// Between rows of queries, and of scores. As a constant it needs no instructions, and with the
-// extra line the rows fall in different sets of the cache.
-inline constexpr int64_t kRowStride = kMaxHeadSize + 16;
+// Memory is fastest when keys and values are used soon after they are asked for.
+inline constexpr int kStreamedSpan = std::max(kKeyBlock, 2 * kLanes);
 
 // Rows that share a key head. A row's state is its weighted sum of values, the total of its weights
 // in each lane, and its peak: a score s has the weight 2^(s - peak).
@@ -68,7 +63,7 @@ struct SoftmaxRows {
   }
 };
 
-// Up to kRowStride positions of one head, from the start of a block of keys.
+// Positions of one head, from the start of a block of keys.
 struct Span {
   const Float16* keys;
   const Float16* values;
@@ -83,82 +78,6 @@ struct Visible {
 
 namespace softmax_detail {
 
-struct Product {
-  const float* a;  // Its rows are kRowStride apart.
-  int64_t b_stride;
-  int64_t b_block_stride;  // From one 16 columns to the next.
-  int64_t depth;
-  int64_t sums_stride;
-  bool adds;
-  uintptr_t upcoming;  // What the next product reads, which is fetched at the pace of this one.
-};
-
-// Adds one step of the depth. The shorter side stays in registers while the longer one passes by.
-template <int Rows, int Vectors>
-OPKILN_ALWAYS_INLINE void add_step(const float* a, const Float16* b, int64_t b_block_stride,
-                                   F32 (&partial)[Rows][Vectors]) {
-  const auto row = [&](int r) { return simd::splat(a[r * kRowStride]); };
-  const auto column = [&](int v) {
-    return simd::load(b + v * kLanes / kKeyBlock * b_block_stride + v * kLanes % kKeyBlock);
-  };
-  constexpr bool kHoldsRows = Rows < Vectors;
-  constexpr int kHeld = std::min(Rows, Vectors);
-  F32 held[kHeld];
-  OPKILN_UNROLL
-  for (int i = 0; i < kHeld; ++i) held[i] = kHoldsRows ? row(i) : column(i);
-  OPKILN_UNROLL
-  for (int j = 0; j < Rows * Vectors / kHeld; ++j) {
-    const F32 passing = kHoldsRows ? column(j) : row(j);
-    OPKILN_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      F32& sum = kHoldsRows ? partial[i][j] : partial[j][i];
-      sum = simd::fma(held[i], passing, sum);
-      simd::pin(sum);
-    }
-  }
-}
-
-// sums[row] (+)= a[row] . b, which is both the scores and the mix of values.
-template <int Rows, int Vectors>
-OPKILN_ALWAYS_INLINE void multiply_tile(Product& p, const Float16* b, float* sums) {
-  const auto each_sum = [&](const auto& body) __attribute__((always_inline)) {
-    OPKILN_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      OPKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) body(r, v, sums + r * p.sums_stride + v * kLanes);
-    }
-  };
-  F32 partial[Rows][Vectors] = {};
-  if (p.adds) each_sum([&](int r, int v, float* sum) { partial[r][v] = simd::load(sum); });
-  // The count of instructions sets the pace, so the loop's own are shared among several steps.
-  constexpr int kSteps = 4;
-  constexpr int kBytes = kSteps * Vectors * kLanes * sizeof(Float16);
-  const float* a = p.a;
-  for (; a != p.a + p.depth / kSteps * kSteps; a += kSteps, b += kSteps * p.b_stride) {
-    cpu::OPKILN_SIMD::prefetch_address(p.upcoming, kBytes);
-    p.upcoming += kBytes;
-    OPKILN_UNROLL
-    for (int d = 0; d < kSteps; ++d) add_step(a + d, b + d * p.b_stride, p.b_block_stride, partial);
-  }
-  for (; a != p.a + p.depth; ++a, b += p.b_stride) add_step(a, b, p.b_block_stride, partial);
-  each_sum([&](int r, int v, float* sum) { simd::store(sum, partial[r][v]); });
-}
-
-// `blocks` of 16 columns, in the widest tiles that fit the registers.
-template <int Rows>
-void multiply(Product p, const Float16* b, int blocks, float* sums) {
-  constexpr int kBlockVectors = kKeyBlock / kLanes;
-  constexpr int kWide = (Rows * 4 + 4 <= simd::kRegisters ? 4 : 2) / kBlockVectors;
-  int64_t block = 0;
-  for (; block + kWide <= blocks; block += kWide) {
-    multiply_tile<Rows, kWide * kBlockVectors>(p, b + block * p.b_block_stride,
-                                               sums + block * kKeyBlock);
-  }
-  for (; kWide > 1 && block < blocks; ++block) {
-    multiply_tile<Rows, kBlockVectors>(p, b + block * p.b_block_stride, sums + block * kKeyBlock);
-  }
-}
-
 inline void hide(float* scores, int count, int64_t begin, int64_t end) {
   for (int64_t at = std::max<int64_t>(begin, 0); at < std::min<int64_t>(end, count); ++at) {
     scores[at] = -INFINITY;
@@ -167,7 +86,7 @@ inline void hide(float* scores, int count, int64_t begin, int64_t end) {
 
 // Turns scores into weights. Floats have range to spare, so the peak rises only when a score is far
 // above it. That is rare, and so most spans need no sum or maximum across lanes.
-inline void weigh(const SoftmaxRows& rows, int row, float* scores, int count) {
+OPKILN_ALWAYS_INLINE void weigh(const SoftmaxRows& rows, int row, float* scores, int count) {
   constexpr float kHeadroom = 16;
   F32 greatest = simd::splat(-INFINITY);
   for (int at = 0; at < count; at += kLanes)
@@ -185,10 +104,34 @@ inline void weigh(const SoftmaxRows& rows, int row, float* scores, int count) {
   simd::store(rows.totals(row), simd::load(rows.totals(row)) + totals);
 }
 
+template <int Rows>
+__attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all) {
+  const Float16* keys = all.keys;
+  const Float16* values = all.values;
+  const int64_t size = rows.size;
+  alignas(64) float scores[Rows][kRowStride];
+  const auto start = reinterpret_cast<uintptr_t>(keys);
+  // Keys and values take turns, line by line, one span ahead.
+  Upcoming upcoming{start + kStreamedSpan * size * sizeof(Float16),
+                    static_cast<int64_t>(reinterpret_cast<uintptr_t>(values) - start), 64};
+  for (int done = 0; done < all.count;
+       done += kStreamedSpan, keys += kStreamedSpan * size, values += kStreamedSpan * size) {
+    Product scoring{rows.queries, kKeyBlock, size * kKeyBlock, size, kRowStride, false, upcoming};
+    multiply_blocks<Rows>(scoring, keys, kStreamedSpan / kKeyBlock, scores[0]);
+    OPKILN_UNROLL
+    for (int r = 0; r < Rows; ++r) weigh(rows, r, scores[r], kStreamedSpan);
+    Product mixing{
+        scores[0],       size, kKeyBlock, kStreamedSpan, SoftmaxRows::state_size(rows.size), true,
+        scoring.upcoming};
+    multiply_blocks<Rows>(mixing, values, rows.size / kKeyBlock, rows.states);
+    upcoming = mixing.upcoming;
+  }
+}
+
 }  // namespace softmax_detail
 
-// Takes up to kFoldedRows rows, and fetches as much from `upcoming_keys` on as the span has.
-// `visible` is null if each row sees whole blocks and all of them.
+// Takes up to kFoldedRows rows and kRowStride positions, and fetches as much from `upcoming_keys`
+// on as the span has. `visible` is null if each row sees whole blocks and all of them.
 inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visible,
                  const Float16* upcoming_keys) {
   using namespace softmax_detail;
@@ -199,7 +142,7 @@ inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visib
 
   alignas(64) float scores[kFoldedRows][kRowStride];
   product({rows.queries, kKeyBlock, size * kKeyBlock, size, kRowStride, false,
-           reinterpret_cast<uintptr_t>(span.values)},
+           Upcoming::run(span.values)},
           span.keys, padded / kKeyBlock, scores[0]);
   for (int r = 0; visible != nullptr && r < rows.count; ++r) {
     hide(scores[r], padded, 0, visible[r].first);
@@ -207,8 +150,15 @@ inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visib
   }
   for (int r = 0; r < rows.count; ++r) weigh(rows, r, scores[r], padded);
   product({scores[0], size, kKeyBlock, span.count, SoftmaxRows::state_size(rows.size), true,
-           reinterpret_cast<uintptr_t>(upcoming_keys)},
+           Upcoming::run(upcoming_keys)},
           span.values, rows.size / kKeyBlock, rows.states);
+}
+
+// The same for decode, whose positions come from memory: any multiple of kStreamedSpan, all
+// visible.
+inline void fold_streamed(const SoftmaxRows& rows, const Span& span) {
+  cpu::visit_count<kFoldedRows>(rows.count,
+                                [&](auto count) { softmax_detail::stream<count()>(rows, span); });
 }
 
 }  // namespace opkiln::ops::OPKILN_SIMD
