@@ -41,7 +41,8 @@ TEST_P(AqlmSchemes, KernelsMatchTheReference) {
   // Tokens, rows and columns on both sides of every block of the kernels.
   const int64_t sizes[][3] = {{1, 547, 1200}, {2, 256, 64}, {1, 3, 8},     {5, 290, 100},
                               {3, 21, 1100},  {16, 5, 40},  {31, 70, 600}, {1, 260, 0},
-                              {40, 3, 0},     {2, 0, 32}, {1, 16, 64}, {1, 83, 1280}, {3, 35, 192}, {4, 530, 128}};
+                              {40, 3, 0},     {2, 0, 32},   {1, 16, 64},   {1, 83, 1280},
+                              {3, 35, 192},   {4, 530, 128}};
   for (const auto& [tokens, rows, columns] : sizes) {
     SCOPED_TRACE(::testing::Message() << tokens << " x " << rows << " x " << columns);
     const int64_t groups = ceil_div(columns, scheme.in_group);
@@ -62,8 +63,8 @@ TEST(Aqlm, TallWeightsMatchTheReference) {
   const struct {
     Scheme scheme;
     int64_t tokens, rows, groups;
-  } cases[] = {{{2, 8, 8, 1}, 15, 4100, 70},  {{1, 8, 8, 1}, 127, 1500, 68},
-               {{2, 5, 8, 1}, 16, 6200, 32},  {{3, 8, 16, 1}, 14, 4000, 44},
+  } cases[] = {{{2, 8, 8, 1}, 15, 4100, 70}, {{1, 8, 8, 1}, 255, 1100, 68},
+               {{2, 5, 8, 1}, 16, 6200, 32}, {{3, 8, 16, 1}, 14, 4000, 44},
                {{8, 8, 32, 1}, 13, 4000, 8}, {{1, 8, 64, 1}, 31, 1000, 64}};
   for (const auto& [scheme, tokens, rows, groups] : cases) {
     SCOPED_TRACE(::testing::Message() << tokens << " x " << rows << " x " << groups);

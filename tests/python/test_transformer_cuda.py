@@ -64,13 +64,13 @@ def attention_arguments(tokens, position, spare, heads, key_heads, size, dtype):
     return [qkv, angles, start, keys, values, heads, 2 * size**-0.5]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_attention(seed):
     draw = random.Random(seed)
     tokens = draw.choice([1, 1, 1, 2, 5, 19, 70, 256])
-    position, spare = draw.choice([0, 5, 63, 64, 270, 2500]), draw.choice([0, 0, 1000])
+    position, spare = draw.choice([0, 5, 63, 64, 270, 2500, 4700]), draw.choice([0, 0, 1000])
     key_heads, size = draw.choice([1, 2, 8]), draw.choice([16, 48, 64, 80, 128, 128, 256])
-    heads = key_heads * draw.choice([1, 3, 4, 7])
+    heads = key_heads * draw.choice([1, 3, 4, 7, 8, 12])
     arguments = attention_arguments(
         tokens, position, spare, heads, key_heads, size, draw.choice(FLOATS)
     )

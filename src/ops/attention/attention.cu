@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/attention/attend.cuh"
+#include "ops/attention/decode.cuh"
 
 namespace opkiln::ops {
 namespace {
@@ -61,6 +62,9 @@ __global__ void __launch_bounds__(kThreads)
   const int head = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   const int half = shape.size / 2;
+  if (token == 0 && suits_decode(problem)) {
+    prefetch_first_blocks(problem, head * kWarpSize + lane, gridDim.y * kThreads);
+  }
   await_earlier_kernels();
   if (head >= shape.heads + 2 * shape.key_heads) return;
 
@@ -111,26 +115,30 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block for each row and a thread for each feature, which adds the splits in their order.
-__global__ void __launch_bounds__(kMaxHeadSize)
+// A block for each row and a thread for each feature, which adds the splits in their order. The
+// bound of one block lets it have the registers to load them all at once.
+__global__ void __launch_bounds__(kMaxHeadSize, 1)
     merge_kernel(const Problem problem, int tile_positions) {
   const AttentionShape& shape = problem.shape;
   const int row = blockIdx.x;
   const int key_head = blockIdx.y;
   const int lane = threadIdx.x % kWarpSize;
   const int feature = min(static_cast<int>(threadIdx.x), shape.size - 1);
-  const int64_t start = __ldcg(problem.position);  // At rest, as in attend_kernel.
+  const int64_t start = __ldcg(problem.position);  // At rest, as in decode_kernel.
   if (!shape.fits(start)) return await_earlier_kernels();
   const int used =
       Span(problem, static_cast<int>(start), row / kBlockRows * kBlockRows, tile_positions).used;
   const int64_t first = problem.split_at(key_head, row, 0);
+  const float* source = problem.mixes + first * shape.size + feature;
+  int64_t target = shape.output_at(key_head, row) + feature;
+  asm volatile("" : "+l"(source), "+l"(target));  // Keeps their divisions ahead of the wait.
   await_earlier_kernels();
 
   const float2 softmax = lane < used ? problem.softmaxes[first + lane] : float2{-INFINITY, 0};
   float mixes[kMostSplits];
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {
-    mixes[split] = split < used ? problem.mixes[(first + split) * shape.size + feature] : 0;
+    mixes[split] = split < used ? __ldcg(source + split * shape.size) : 0;
   }
   const float weight = exp2f(softmax.x - warp_max(softmax.x));
   const float total = warp_sum(weight * softmax.y);
@@ -139,21 +147,20 @@ __global__ void __launch_bounds__(kMaxHeadSize)
   for (int split = 0; split < kMostSplits; ++split) {
     sum = fmaf(__shfl_sync(kAllLanes, weight, split), mixes[split], sum);
   }
-  if (threadIdx.x < shape.size) {
-    store_float(problem.y, problem.dtype, shape.output_at(key_head, row) + feature, sum / total);
-  }
+  if (threadIdx.x < shape.size) store_float(problem.y, problem.dtype, target, sum / total);
 }
 
 template <int Size>
 Status attend_and_merge(const Queue& queue, Problem problem) {
-  constexpr int kPositions = Tile<Size>::kPositions;
   const AttentionShape& shape = problem.shape;
+  const bool is_decode = suits_decode(problem);
+  const int positions = is_decode ? kKeyBlock : Tile<Size>::kPositions;
   const int64_t row_blocks = ceil_div(shape.rows(), kBlockRows);
-  const bool is_decode = shape.rows() <= kWarpRows;
   // Full blocks of rows make large partial results, so they split only until all have work.
-  const int blocks_wanted = queue.features.gpu.multiprocessors * (is_decode ? 2 : 1);
+  const bool is_light = !is_decode && shape.rows() <= kWarpRows;
+  const int blocks_wanted = queue.features.gpu.multiprocessors * (is_light ? 2 : 1);
   const int64_t most_tiles =
-      ceil_div(std::min(shape.capacity, shape.window + shape.tokens), kPositions);
+      ceil_div(std::min(shape.capacity, shape.window + shape.tokens), positions);
   problem.splits =
       static_cast<int>(std::clamp<int64_t>(blocks_wanted / (row_blocks * shape.key_heads), 1,
                                            std::min<int64_t>(most_tiles, kMostSplits)));
@@ -162,13 +169,19 @@ Status attend_and_merge(const Queue& queue, Problem problem) {
     OPKILN_TRY(queue.context.scratch(problem.mixes, count * shape.size));
     OPKILN_TRY(queue.context.scratch(problem.softmaxes, count));
   }
-  OPKILN_TRY(queue.launch(
-      {dim3(row_blocks, shape.key_heads, problem.splits), kThreads, 2 * sizeof(Tile<Size>)},
-      is_decode ? attend_kernel<Size, true> : attend_kernel<Size, false>, problem));
+  if (is_decode) {
+    OPKILN_TRY(queue.launch({dim3(shape.key_heads, problem.splits), kDecodeWarps * kWarpSize,
+                             kDecodeWarps * sizeof(Share<Size>)},
+                            decode_kernel<Size>, problem));
+  } else {
+    OPKILN_TRY(queue.launch(
+        {dim3(row_blocks, shape.key_heads, problem.splits), kThreads, 2 * sizeof(Tile<Size>)},
+        attend_kernel<Size>, problem));
+  }
   if (problem.splits == 1) return Status::success();
   const auto threads = static_cast<unsigned>(round_up(shape.size, kWarpSize));
   return queue.launch({dim3(shape.rows(), shape.key_heads), threads}, merge_kernel, problem,
-                      kPositions);
+                      positions);
 }
 
 Status attention_cuda(const AttentionArgs& args, Context& context) {

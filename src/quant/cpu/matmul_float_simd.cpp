@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/cpu/in_order.h"
 #include "backends/cpu/nibbles.h"
 #include "backends/cpu/panel_gemm.h"
 #include "quant/cpu/matmul.h"
@@ -10,6 +11,7 @@
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
+using cpu::OPKILN_SIMD::fma_in_order;
 using cpu::OPKILN_SIMD::kPanelWidth;
 using cpu::OPKILN_SIMD::nibble_factor;
 using cpu::OPKILN_SIMD::scaled_nibble;
@@ -100,8 +102,8 @@ OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* tile, const FloatStep* x
       for (int v = 0; v < kTileVectors; ++v) {
         F32& sum = partial[t][v][index % kChains];
         if (index == 0) sum = simd::splat(step.start);
-        sum = index == 0 || index >= kChains ? simd::fma(codes[v], value, sum) : codes[v] * value;
-        simd::pin(sum);
+        sum =
+            index == 0 || index >= kChains ? fma_in_order(codes[v], value, sum) : codes[v] * value;
       }
     }
   }

@@ -1,5 +1,5 @@
-// A few tokens go through lookup tables if the codes have 8 bits, and otherwise meet a few expanded
-// rows at a time. Many tokens, and gradients, go through expanded panels.
+// Chooses a kernel, and has the two that take any weight: a few tokens meet a few expanded rows at
+// a time, and many tokens, and gradients, go through expanded panels.
 #include "ops/aqlm/aqlm.h"
 
 #include <algorithm>
@@ -133,7 +133,8 @@ class ForwardPanels final : public PanelSource {
           transpose(v);
           float* target = panel + (first + k) * kPanelWidth + column;
           OPKILN_UNROLL
-          for (int d = 0; d < kLanes; ++d) simd::store(target + d * kPanelWidth, bit_cast<F32>(v[d]));
+          for (int d = 0; d < kLanes; ++d)
+            simd::store(target + d * kPanelWidth, bit_cast<F32>(v[d]));
         }
       }
     }
@@ -166,8 +167,8 @@ Status aqlm_linear(const AqlmLinearArgs& args, Context& context) {
   if (args.output.numel() == 0) return Status::success();
   const AqlmWeight weight(args);
   const int64_t tokens = args.input.rows();
-  if (suits_direct(weight, tokens)) return multiply_directly(args, weight, context);
   if (lookup_pays(weight, tokens)) return multiply_by_lookup(args, weight, context);
+  if (suits_direct(weight, tokens)) return multiply_directly(args, weight, context);
   if (batch_lookup_pays(weight, tokens)) return multiply_by_batch_lookup(args, weight, context);
   read_codebooks_ahead(args, weight, context);
   if (tokens <= kMostDotTokens) return multiply_by_dots(args, weight, context);

@@ -26,7 +26,7 @@ constexpr int64_t kMostTaskRows = 6144;
 
 // Where tokens and rows make fewer tasks than this, the columns are cut too. That changes the order
 // of the sums, so the number of threads has no say in it.
-constexpr int64_t kFewestTasks = 8;
+constexpr int64_t kFewestTasks = 16;
 constexpr int64_t kFewestSlabQuads = 16;
 
 struct Workspace {
@@ -108,14 +108,16 @@ class BatchLookup {
     Workspace* spaces = nullptr;
     F32* sums = nullptr;
     OPKILN_TRY(context.scratch(spaces, workers));
-    OPKILN_TRY(context.scratch(sums, slabs_ > 1 ? batches_ * slabs_ * rows_ : workers * share_rows));
+    OPKILN_TRY(
+        context.scratch(sums, slabs_ > 1 ? batches_ * slabs_ * rows_ : workers * share_rows));
 
     context.parallel_for(tasks, [&](int64_t task, int worker) {
       const int64_t batch = task % batches_;
       const int64_t slab = task / batches_ % slabs_;
       const int64_t first = task / batches_ / slabs_ * share_rows;
       const int64_t rows = std::min(share_rows, rows_ - first);
-      F32* own = sums + (slabs_ > 1 ? (batch * slabs_ + slab) * rows_ + first : worker * share_rows);
+      F32* own =
+          sums + (slabs_ > 1 ? (batch * slabs_ + slab) * rows_ + first : worker * share_rows);
       sum_slab(batch, slab, first, rows, spaces[worker], own);
       if (slabs_ == 1) store(batch, first, rows, own);
     });
@@ -197,7 +199,9 @@ class BatchLookup {
       if (book == 0 || position == begin) load_group(batch, position / weight_.books, space.x);
       make_table(books_ + book * kEntries * group, space.x, group, space.tables[position % kQuad]);
       if (position % kQuad != kQuad - 1) continue;
-      add_lookups(space.tables[0], turned_ + first_row / kBlockRows * pitch_ + position / kQuad * kBlockRows, pitch_, rows, sums);
+      add_lookups(space.tables[0],
+                  turned_ + first_row / kBlockRows * pitch_ + position / kQuad * kBlockRows, pitch_,
+                  rows, sums);
     }
   }
 

@@ -4,7 +4,7 @@
 
 namespace opkiln::ops::OPKILN_SIMD {
 
-// Whether multiply_by_lookup takes this weight, and beats expanding it for this many tokens.
+// Whether multiply_by_lookup takes this weight, and beats the other kernels for this many tokens.
 bool lookup_pays(const AqlmWeight& weight, int64_t tokens);
 
 Status multiply_by_lookup(const AqlmLinearArgs& args, const AqlmWeight& weight, Context& context);

@@ -11,6 +11,7 @@
 
 #include "backends/cpu/float_rows.h"
 #include "opkiln/simd.h"
+#include "ops/aqlm/cpu/direct.h"
 #include "ops/aqlm/cpu/tables.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -161,7 +162,10 @@ Status multiply(const AqlmLinearArgs& args, const AqlmWeight& weight, Context& c
 }  // namespace
 
 bool lookup_pays(const AqlmWeight& weight, int64_t tokens) {
-  const int most_tokens = visit_tables([](auto tables) { return tables.kMostTokens; });
+  const int most_tokens = visit_tables([&](auto tables) {
+    if (!suits_direct(weight, tokens)) return tables.kMostTokens;
+    return tables.kBeatsDirect ? 1 : 0;
+  });
   // With fewer rows than entries, making the tables is more work than the product itself.
   return weight.code_bytes == 1 && weight.out_group == 1 && weight.in_group <= kMostGroup &&
          weight.rows >= kEntries && tokens <= most_tokens * ceil_div(weight.in_group, 8);

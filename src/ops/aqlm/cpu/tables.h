@@ -38,6 +38,7 @@ struct Block {
 struct LoadedTables {
   // Past this, expanding groups of 8 once is cheaper than a set of tables for each token.
   static constexpr int kMostTokens = 1;
+  static constexpr bool kBeatsDirect = false;
   // Two threads' tables and codes fit the 512 KB of L2 that they may share.
   static constexpr int kSlabBytes = 128;
 
@@ -120,7 +121,8 @@ struct LoadedTables {
 // byte permutes and eight unpacks.
 class PermutedTables {
  public:
-  static constexpr int kMostTokens = 6;
+  static constexpr int kMostTokens = 4;
+  static constexpr bool kBeatsDirect = true;
   // Equal, so that asking for one row of the next block at each table keeps pace with this block.
   static constexpr int kSlabBytes = kBlockRows;
 
