@@ -21,30 +21,19 @@ inline int64_t tokens_per_task(int64_t tokens, int64_t most, int64_t multiple, i
   return round_up(ceil_div(tokens, blocks), multiple);
 }
 
-// Items for each task, where one item streams `bytes` of weights. Long runs keep the prefetchers
-// on course; several for each thread, if they stay long, let a fast one make up for a slow one.
-inline int64_t items_per_task(int64_t items, int64_t bytes, int threads) {
-  constexpr int64_t kFewestBytes = 32768;
-  constexpr int64_t kGoodBytes = 98304;
-  const int64_t each = std::clamp<int64_t>(items * bytes / threads / kGoodBytes, 1, 16);
-  return std::max(ceil_div(items, each * threads),
-                  ceil_div(kFewestBytes, std::max<int64_t>(bytes, 1)));
-}
-
 // Tasks that shrink, for items that each stream `bytes` from memory. A new task restarts the
 // prefetchers, so the first are long; the last are short, so that the threads end together.
 // Each wave of tasks, one for each thread, takes half of what is left.
 class ShrinkingTasks {
  public:
-  // All but the last wave's tasks are multiples of `multiple` items.
-  ShrinkingTasks(int64_t items, int64_t bytes, int threads, int multiple) : items_(items) {
+  ShrinkingTasks(int64_t items, int64_t bytes, int threads) : items_(items) {
     constexpr int64_t kFewestBytes = 32768;
     // Among many threads, one is more likely to be late.
-    const int64_t good_bytes = threads > 4 ? 65536 : 196608;
+    const int64_t good_bytes = threads > 4 ? 32768 : 196608;
     threads_ = std::clamp<int64_t>(items * bytes / kFewestBytes, 1, threads);
     int64_t left = items;
     for (; threads_ > 1 && waves_ + 1 < kMostWaves; ++waves_) {
-      const int64_t length = left / threads_ / 2 / multiple * multiple;
+      const int64_t length = left / threads_ / 2;
       if (length * bytes < good_bytes) break;
       lengths_[waves_] = length;
       left -= length * threads_;

@@ -86,7 +86,7 @@ class Attention {
     if (shape_.key_heads * count * shape_.size >= kFewestSharedValues) {
       // Parts that follow each other go to one thread, whose reading then never stops. Their
       // arithmetic makes them worth more than their bytes.
-      const cpu::ShrinkingTasks runs(tasks, 16 * length * shape_.size, context.threads(), 1);
+      const cpu::ShrinkingTasks runs(tasks, 16 * length * shape_.size, context.threads());
       context.parallel_for(runs.count(), [&](int64_t run, int worker) {
         for (auto [task, end] = runs.range(run); task < end; ++task) run_task(task, worker);
       });

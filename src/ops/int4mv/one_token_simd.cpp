@@ -275,7 +275,7 @@ Status multiply_one_token(const Int4mvArgs& args, Context& context) {
   const auto multiply = visit_float(args.scales_and_zeros.dtype,
                                     [](auto zero) { return &multiply_blocks<decltype(zero)>; });
   const cpu::ShrinkingTasks tasks(ceil_div(rows, kBlockRows), kBlockRows * stride,
-                                  context.threads(), 1);
+                                  context.threads());
   context.parallel_for(tasks.count(), [&](int64_t task, int worker) {
     const auto [begin, end] = tasks.range(task);
     multiply(args, spans, count, begin, end, workspaces + worker * workspace);

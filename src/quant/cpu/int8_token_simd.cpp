@@ -245,8 +245,8 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
   const int64_t ahead = codes_ahead(count);
   const uint32_t* const first = weights.stored.tile(streams.first, 0);
   // Nothing has asked for a task's first lines, and its streams should not wait for them in turn.
-  for (int stream = 0; streams.start_task && stream < count; ++stream) {
-    prefetch(first + stream * spacing, 0, 512);
+  for (int64_t done = 0; streams.start_task && done < ahead; done += 64) {
+    for (int stream = 0; stream < count; ++stream) prefetch(first + stream * spacing, done, 1);
   }
 
   // Memory is fastest when the streams take turns line by line, though they are used tile by tile.

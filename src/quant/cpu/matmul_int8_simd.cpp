@@ -127,7 +127,7 @@ class Int8Product {
     StripKernel* const multiply = int8_strip_kernel(weights_);
     const int64_t strip_bytes = weights_.columns * weights_.bits * kPanelRows / 8;
     const cpu::ShrinkingTasks tasks(blocks() * strips, strip_bytes * block_slots_,
-                                    context.threads(), 1);
+                                    context.threads());
     context.parallel_for(tasks.count(), [&](int64_t task, int worker) {
       float* sums = workspaces + worker * workspace;
       for (auto [item, end] = tasks.range(task); item < end; ++item) {

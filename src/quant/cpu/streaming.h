@@ -87,8 +87,7 @@ template <class Multiply, class Finish>
 void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, int most_streams,
                 Context& context, const Multiply& multiply, const Finish& finish) {
   const int64_t bytes = weights.columns * weights.bits * kTileRows / 8;
-  const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * slots, context.threads(),
-                                  most_streams);
+  const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * slots, context.threads());
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
     const auto [begin, end] = tasks.range(task);
     const int fitting = (end - begin) * bytes < kMostStreams * kShortestStream ? 2 : kMostStreams;

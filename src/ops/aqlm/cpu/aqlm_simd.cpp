@@ -90,9 +90,11 @@ Status multiply_by_dots(const AqlmLinearArgs& args, const AqlmWeight& weight, Co
   };
 
   const int64_t row_bytes = int64_t{weight.groups} * weight.books * weight.code_bytes;
-  const int64_t strips = ceil_div(weight.rows, kStripRows);
-  const int64_t grain = cpu::items_per_task(strips, kStripRows * row_bytes, context.threads());
-  context.parallel_ranges(strips, grain, [&](int64_t begin, int64_t end) {
+  // Lookups make a byte of codes worth several of a plain weight.
+  const cpu::ShrinkingTasks tasks(ceil_div(weight.rows, kStripRows),
+                                  4 * kStripRows * row_bytes * x.rows, context.threads());
+  context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
+    const auto [begin, end] = tasks.range(task);
     for (int64_t first_row = begin * kStripRows; first_row < end * kStripRows;
          first_row += kStripRows) {
       float sums[kMostDotTokens * kStripRows];

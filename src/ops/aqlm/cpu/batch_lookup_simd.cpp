@@ -145,7 +145,7 @@ class BatchLookup {
     const int64_t blocks = rows_ / kBlockRows;
     OPKILN_TRY(context.scratch(turned_, (blocks + 1) * pitch_));
     const int64_t stride = quads_ * kQuad;
-    const cpu::ShrinkingTasks tasks(blocks, kBlockRows * stride, context.threads(), 1);
+    const cpu::ShrinkingTasks tasks(blocks, kBlockRows * stride, context.threads());
     context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
       for (auto [block, end] = tasks.range(task); block < end; ++block) turn_block(block);
     });

@@ -131,7 +131,7 @@ Status multiply_directly(const AqlmLinearArgs& args, const AqlmWeight& weight, C
     multiply = weight.books == 1 ? multiply_strip<1, count()> : multiply_strip<2, count()>;
   });
   const cpu::ShrinkingTasks tasks(ceil_div(weight.rows, kStripRows),
-                                  4 * kStripRows * operands.stride, context.threads(), 1);
+                                  4 * kStripRows * operands.stride, context.threads());
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
     for (auto [strip, end] = tasks.range(task); strip < end; ++strip) {
       // The last strip steps back to end with the weight.
