@@ -113,8 +113,8 @@ Status multiply_directly(const AqlmLinearArgs& args, const AqlmWeight& weight, C
   const int64_t tokens = input.rows;
   float* books = nullptr;
   float* x = nullptr;
-  OPKILN_TRY(widen_codebooks(args, context, books));
   OPKILN_TRY(context.scratch(x, args.input.numel()));
+  prefetch<2>(weight.codebooks, 0, args.codebooks.numel() * size_of(weight.codebook_dtype));
   visit_float(input.dtype, [&](auto zero) {
     for (int64_t t = 0; t < tokens; ++t) {
       const auto* source = args.input.as<decltype(zero)>() + t * input.columns;
@@ -124,14 +124,16 @@ Status multiply_directly(const AqlmLinearArgs& args, const AqlmWeight& weight, C
       }
     }
   });
+  OPKILN_TRY(widen_codebooks(args, context, books));
 
   const Operands operands{books, x, int64_t{weight.groups} * weight.books};
   decltype(&multiply_strip<1, 1>) multiply = nullptr;
   cpu::visit_count<kMostTokens>(tokens, [&](auto count) {
     multiply = weight.books == 1 ? multiply_strip<1, count()> : multiply_strip<2, count()>;
   });
+  // Lookups make a byte of codes worth many of a plain weight.
   const cpu::ShrinkingTasks tasks(ceil_div(weight.rows, kStripRows),
-                                  4 * kStripRows * operands.stride, context.threads());
+                                  12 * kStripRows * operands.stride, context.threads());
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
     for (auto [strip, end] = tasks.range(task); strip < end; ++strip) {
       // The last strip steps back to end with the weight.
@@ -139,6 +141,7 @@ Status multiply_directly(const AqlmLinearArgs& args, const AqlmWeight& weight, C
       const int64_t first = std::min<int64_t>(own, weight.rows - kStripRows);
       float sums[(kMostTokens + 1) * kStripRows] = {};
       float scales[kStripRows];
+      prefetch(weight.scales, own * size_of(weight.scale_dtype), 128);
       multiply(operands, args.codes.as<uint8_t>() + first * operands.stride, sums);
       scales_as_row(args).load(0, own, kStripRows, scales);
       float* own_sums = sums + (own - first);
