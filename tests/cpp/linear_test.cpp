@@ -154,8 +154,7 @@ TEST(ShrinkingTasks, CoverEachItemOnceAndInOrder) {
   for (int trial = 0; trial < 2000; ++trial) {
     const int64_t items = between(random, 0, int64_t{1} << between(random, 0, 26));
     const cpu::ShrinkingTasks tasks(items, between(random, 0, 1 << between(random, 0, 22)),
-                                    static_cast<int>(between(random, 1, 40)),
-                                    pick(random, {1, 2, 4}));
+                                    static_cast<int>(between(random, 1, 40)));
     int64_t covered = 0;
     for (int64_t task = 0; task < tasks.count(); ++task) {
       const auto [begin, end] = tasks.range(task);
@@ -229,7 +228,7 @@ TEST(Int4mv, MatchesTheReference) {
     // The last third have the shapes of the kernel for one token.
     const bool one = seed >= 60;
     const int64_t tokens = one ? 1 : any_tokens(random);
-    const int64_t rows = one ? between(random, 64, 200) : between(random, 0, 70);
+    const int64_t rows = one ? between(random, 64, 400) : between(random, 0, 70);
     const int64_t columns =
         one ? 32 * between(random, 1, 20) : 2 * between(random, 0, seed % 4 == 0 ? 600 : 70);
     const int64_t group_size = pick(random, {16, 32, 64, 96, 256});

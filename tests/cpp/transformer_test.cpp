@@ -75,6 +75,17 @@ TEST(Attention, MatchesTheReference) {
   }
 }
 
+// Decode streams what all its rows see. Windows and a second token leave edges on both sides.
+TEST(Attention, DecodeMatchesTheReferenceAroundItsEdges) {
+  for (int seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    Arguments arguments = attention_at(random, between(random, 14, 900), 1 + seed % 2, seed % 3);
+    if (seed % 4 < 2) arguments.emplace("window", between(random, 15, 300));
+    expect_kernels_match_reference("opkiln::_attention", arguments, 2e-4);
+  }
+}
+
 // The scores lie hundreds apart, so a row's running peak must rise many times.
 TEST(Attention, SharpScoresMatchTheReference) {
   for (const int64_t tokens : {1, 50}) {
