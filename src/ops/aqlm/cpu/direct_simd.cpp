@@ -32,7 +32,7 @@ struct Operands {
 template <int Books, int Tokens, int Rows>
 void multiply_rows(const Operands& operands, const uint8_t* codes, float* sums) {
   // One token adds each book apart, which saves an instruction and shortens the chains.
-  constexpr int kChains = Tokens == 1 ? 2 : Tokens;
+  constexpr int kChains = std::max(Tokens, 2);
   constexpr int kGroups = kWordCodes / Books;
   const float* const books = operands.books;
   const float* x = operands.x;
@@ -81,7 +81,7 @@ void multiply_rows(const Operands& operands, const uint8_t* codes, float* sums) 
     }
     x += kGroups * Tokens * kGroup;
   };
-  for (const uint8_t* last = codes + stride - kWordCodes; codes != last;) add_words(true);
+  for (int64_t left = stride; left > kWordCodes; left -= kWordCodes) add_words(true);
   add_words(false);
   OPKILN_UNROLL
   for (int row = 0; row < Rows; ++row) {
