@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -15,6 +16,8 @@ ROTATED_BYTES = 500_000_000
 _COMPUTE_BOUND_TOKENS = 16
 # Long enough for the last engine's idle threads to stop spinning.
 _PAUSE_SECONDS = 0.02
+# Streams, lines in a turn, and bytes asked for ahead. A Zen 3 likes the first, and a Xeon the last.
+_READ_PATTERNS = ((4, 4, 0), (4, 1, 1024), (8, 1, 1024))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +50,11 @@ def each_of(items: Sequence[object], function: Callable[..., torch.Tensor]) -> P
 
 
 def memory_reader() -> Pass:
-    """Each of its products reads one byte, so its time is the inverse of the bandwidth."""
+    """The fastest plain read. A product is one byte, so its time is the bandwidth's inverse."""
     words = torch.ones(ROTATED_BYTES >> 20, 4096, 64, dtype=torch.int32)
-    return Pass(lambda: ops._checksum(words), words.nbytes)
+    readers = [Pass(partial(ops._checksum, words, *it), words.nbytes) for it in _READ_PATTERNS]
+    seconds = median_seconds(readers, rounds=5)
+    return readers[seconds.index(min(seconds))]
 
 
 def median_seconds(passes: Sequence[Pass], rounds: int) -> list[float]:

@@ -6,6 +6,9 @@ namespace opkiln::ops {
 
 struct ChecksumArgs {
   TensorView words;
+  int64_t streams = 1;
+  int64_t turn_lines = 1;
+  int64_t bytes_ahead = 0;
   TensorView sums;
 };
 
