@@ -7,8 +7,8 @@
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-// Adds the products of the steps in [first, end) to sums[token][row]. `source` gives each step's
-// operands, scales and offsets. Integer sums are exact, and each step ends in one float
+// Adds the products of the steps in [first, end) to `sums`. `source` gives each sum's place, and
+// each step's operands, scales and offsets. Integer sums are exact, and each step ends in one float
 // multiply-add.
 template <class Dot, int Tokens, class Source, int Vectors = Source::kVectors>
 OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_t end,
@@ -20,7 +20,7 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_
     OPKILN_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       OPKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) body(t, v, sums + (t * Vectors + v) * kLanes);
+      for (int v = 0; v < Vectors; ++v) body(t, v, sums + source.place(t, v));
     }
   };
   if (kInRegisters) each_sum([&](int t, int v, float* sum) { totals[t][v] = simd::load(sum); });

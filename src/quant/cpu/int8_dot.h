@@ -23,7 +23,7 @@ OPKILN_ALWAYS_INLINE int32_t start_of(const Int8Step& step) {
 
 #if defined(__AVX512VNNI__)
 
-inline constexpr int kPanelVectors = 2;
+inline constexpr int kPanelVectors = 3;
 
 template <int Bits>
 struct Dot {
@@ -31,7 +31,7 @@ struct Dot {
   static constexpr int kPlanes = 1;
   static constexpr int kCodeBias = 0;
   // 12 integer and 12 float sums stay in registers.
-  static constexpr int kPanelTokens = 6;
+  static constexpr int kPanelTokens = 4;
 
   static constexpr int quad_of(int index, int /*quads*/) { return index; }
 

@@ -74,22 +74,22 @@ void prepare_token(const FloatRows& x, int64_t token, const TileMatrix& weights,
   }
 }
 
-// Each vector of codes costs an extraction and a conversion, then one FMA for each token. A tile's
+// Each vector of codes costs an extraction and a conversion, then one FMA for each token. The
 // vectors share each broadcast of an activation.
 template <class Format, int Tokens>
-OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* tile, const FloatStep* x,
-                                        F32 (&dots)[Tokens][kTileVectors]) {
+OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* const* tiles, const FloatStep* x,
+                                        F32 (&dots)[Tokens][kJoinedVectors]) {
   // An FMA takes four cycles, so few tokens need several independent sums.
-  constexpr int kChains = std::max(4 / (Tokens * kTileVectors), 1);
-  F32 partial[Tokens][kTileVectors][kChains];
+  constexpr int kChains = std::max(4 / (Tokens * kJoinedVectors), 1);
+  F32 partial[Tokens][kJoinedVectors][kChains];
   OPKILN_UNROLL
   for (int index = 0; index < kTileColumns; ++index) {
     const int quad = index / 8 + index % 2 * 4;
     const int byte = index % 8 / 2;
-    F32 codes[kTileVectors];
+    F32 codes[kJoinedVectors];
     OPKILN_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      const uint32_t* words = tile + v * kLanes;
+    for (int v = 0; v < kJoinedVectors; ++v) {
+      const uint32_t* words = tiles[v / kTileVectors] + v % kTileVectors * kLanes;
       codes[v] = Format::kInPlace
                      ? scaled_nibble(simd::load(words + index / 8 * kTileRows), index % 8)
                      : unpack_float<Format::kBits>(words, quad, byte);
@@ -99,7 +99,7 @@ OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* tile, const FloatStep* x
       const FloatStep& step = x[t * kChunkSteps];
       const F32 value = simd::splat(step.values[Format::column(quad, byte)]);
       OPKILN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
+      for (int v = 0; v < kJoinedVectors; ++v) {
         F32& sum = partial[t][v][index % kChains];
         if (index == 0) sum = simd::splat(step.start);
         sum =
@@ -108,16 +108,17 @@ OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* tile, const FloatStep* x
     }
   }
   OPKILN_UNROLL
-  for (int at = 0; at < Tokens * kTileVectors; ++at) {
-    const F32* chains = partial[at / kTileVectors][at % kTileVectors];
-    dots[at / kTileVectors][at % kTileVectors] =
+  for (int at = 0; at < Tokens * kJoinedVectors; ++at) {
+    const F32* chains = partial[at / kJoinedVectors][at % kJoinedVectors];
+    dots[at / kJoinedVectors][at % kJoinedVectors] =
         std::accumulate(chains + 1, chains + kChains, chains[0]);
   }
 }
 
 template <class Format, int Tokens>
 __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chunk* chunks,
-                                            int streams, const FloatStep* x, float* sums) {
+                                            int streams, const FloatStep* x, float* sums,
+                                            int64_t pitch) {
   const int step_shift = weights.step_shift;
   const int group_shift = weights.group_shift;
   const bool has_offsets = weights.has_offsets;
@@ -125,26 +126,32 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
   for (int64_t step = 0; step < steps; ++step, ++x) {
     const int64_t distance = (step >> step_shift) * Format::kBits * kTileRows;
     float* own = sums;
-    for (const Chunk* chunk = chunks; chunk != chunks + streams;
-         ++chunk, own += Tokens * kTileRows) {
-      fetch_upcoming<Format::kBits, streams_for(Tokens)>(chunk->upcoming + distance * 4);
+    for (const Chunk* joined = chunks; joined != chunks + streams;
+         joined += kJoinedStreams, own += kJoinedStreams * pitch) {
+      const uint32_t* tiles[kJoinedStreams];
+      OPKILN_UNROLL
+      for (int stream = 0; stream < kJoinedStreams; ++stream) {
+        tiles[stream] = joined[stream].tiles + distance;
+        fetch_upcoming<Format::kBits, streams_for(Tokens)>(joined[stream].upcoming + distance * 4);
+      }
       // Or the compiler broadcasts the activations once for all streams, onto the stack.
       asm volatile("" : "+r"(x));
-      F32 dots[Tokens][kTileVectors];
-      multiply_step<Format>(chunk->tiles + distance, x, dots);
-      const auto add = [&](const StepValues& values, const auto& factor) {
-        F32 rows[kTileVectors];
-        values.read(step, step >> group_shift, rows);
+      F32 dots[Tokens][kJoinedVectors];
+      multiply_step<Format>(tiles, x, dots);
+      const auto add = [&](StepValues Chunk::*kind, const auto& factor) {
+        F32 rows[kJoinedVectors];
+        read_joined(joined, kind, step, group_shift, rows);
         OPKILN_UNROLL
-        for (int at = 0; at < Tokens * kTileVectors; ++at) {
-          const int v = at % kTileVectors;
-          float* sum = own + at * kLanes;
-          simd::store(sum, simd::fma(factor(at / kTileVectors, v), rows[v], simd::load(sum)));
+        for (int at = 0; at < Tokens * kJoinedVectors; ++at) {
+          const int t = at / kJoinedVectors;
+          const int v = at % kJoinedVectors;
+          float* sum = own + place_of_sums(t, v, pitch);
+          simd::store(sum, simd::fma(factor(t, v), rows[v], simd::load(sum)));
         }
       };
-      add(chunk->scales, [&](int t, int v) { return dots[t][v]; });
+      add(&Chunk::scales, [&](int t, int v) { return dots[t][v]; });
       if (!has_offsets) continue;
-      add(chunk->offsets, [&](int t, int /*v*/) { return simd::splat(x[t * kChunkSteps].sum); });
+      add(&Chunk::offsets, [&](int t, int /*v*/) { return simd::splat(x[t * kChunkSteps].sum); });
     }
   }
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "quant/cpu/int8_accumulate.h"
 #include "quant/cpu/int8_panel.h"
@@ -17,51 +18,58 @@ constexpr int64_t kTaskActivationBytes = 600 << 10;
 // Past this, unpacking once into a panel is cheaper than unpacking for every few tokens. Nothing
 // was timed on Arm, where panels may also have a faster instruction.
 int64_t most_streamed_tokens(const TileMatrix& weights) {
-  const bool is_quick_to_unpack =
-      kLanes == 16 || (kLanes == 8 && (weights.bits & (weights.bits - 1)) == 0);
+  const bool is_quick_to_unpack = kLanes == 8 && (weights.bits & (weights.bits - 1)) == 0;
   return is_quick_to_unpack && weights.step_shift == 0 ? kMostStreamedSlots : kStreamedTokens;
 }
 
 template <int Bits, int StreamCount>
 struct PackedSource {
-  static constexpr int kVectors = kTileVectors;
+  static constexpr int kVectors = kJoinedVectors;
   static constexpr int kStepQuads = kQuads;
   static constexpr bool kStarts = true;
-  const Chunk* chunk;
+  const Chunk* chunks;
+  int64_t pitch;
   int step_shift;
   int group_shift;
 
+  int64_t place(int token, int vector) const { return place_of_sums(token, vector, pitch); }
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
-    const uint32_t* tile = chunk->tiles + (step >> step_shift) * Bits * kTileRows;
-    const uintptr_t upcoming = reinterpret_cast<uintptr_t>(tile) + kBytesAhead<StreamCount>;
-    return [ tile, upcoming ](int index, int v) __attribute__((always_inline)) {
-      return streamed_operand<Bits>(tile, index, v,
+    std::array<const uint32_t*, kJoinedStreams> tiles{};
+    OPKILN_UNROLL
+    for (int stream = 0; stream < kJoinedStreams; ++stream) {
+      tiles[stream] = chunks[stream].tiles + (step >> step_shift) * Bits * kTileRows;
+    }
+    return [tiles](int index, int v) __attribute__((always_inline)) {
+      const uint32_t* tile = tiles[v / kTileVectors];
+      const uintptr_t upcoming = reinterpret_cast<uintptr_t>(tile) + kBytesAhead<StreamCount>;
+      return streamed_operand<Bits>(tile, index, v % kTileVectors,
                                     [=](int64_t line) { return upcoming + line * 64; });
     };
   }
   void scales(int64_t step, F32* values) const {
-    chunk->scales.read(step, step >> group_shift, values);
+    read_joined(chunks, &Chunk::scales, step, group_shift, values);
   }
   void offsets(int64_t step, F32* values) const {
-    chunk->offsets.read(step, step >> group_shift, values);
+    read_joined(chunks, &Chunk::offsets, step, group_shift, values);
   }
 };
 
 template <int Bits, int Tokens>
 __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chunk* chunks,
                                             int streams, const Int8Step* __restrict x,
-                                            float* __restrict sums) {
-  PackedSource<Bits, streams_for(Tokens)> source{chunks, weights.step_shift, weights.group_shift};
+                                            float* __restrict sums, int64_t pitch) {
+  PackedSource<Bits, streams_for(Tokens)> source{chunks, pitch, weights.step_shift,
+                                                 weights.group_shift};
   const int steps = chunks->steps;
   const bool has_offsets = weights.has_offsets;
-  if constexpr (streams_for(Tokens) == 1) {
+  if constexpr (streams_for(Tokens) == kJoinedStreams) {
     accumulate<Dot<Bits>, Tokens>(source, 0, steps, has_offsets, x, sums);
   } else {
     for (int64_t step = 0; step < steps; ++step) {
-      source.chunk = chunks;
+      source.chunks = chunks;
       accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x, sums);
       if (streams == 1) continue;
-      source.chunk = chunks + 1;
+      source.chunks = chunks + 1;
       accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x,
                                     sums + Tokens * kTileRows);
     }
@@ -97,7 +105,7 @@ class Int8Product {
       const auto multiply = [&](const Streams& streams, float* sums) {
         kernel(weights_, streams, grid_.steps, sums);
       };
-      share_rows(weights_, y_, 1, kMostStreams, context, multiply, finish_rows);
+      share_rows(weights_, y_, 1, kMostStreams, 1, context, multiply, finish_rows);
       return Status::success();
     }
     const auto kernel_for = [&](int64_t slots) {

@@ -24,12 +24,17 @@ inline constexpr int kMostStreamedSlots = 32;
 
 // A core keeps only so many reads in flight for one run of addresses. So where memory is the limit,
 // a thread reads several rows of tiles at once, which lie far apart.
-inline constexpr int kMostStreams = 4;
+inline constexpr int kMostStreams = kLanes == 16 ? 8 : 4;
 // In bytes. The hardware takes a while to notice each stream.
 inline constexpr int64_t kShortestStream = 65536;
 
+// With AVX-512, a load for each multiply-add would set the pace: an Ice Lake makes little more than
+// one a cycle. So the tiles of two streams share each broadcast, as a tile's vectors do elsewhere.
+inline constexpr int kJoinedStreams = kTileVectors == 1 ? 2 : 1;
+inline constexpr int kJoinedVectors = kJoinedStreams * kTileVectors;
+
 // For the kernels that take any weights. Past two tokens the arithmetic sets the pace.
-constexpr int streams_for(int64_t tokens) { return tokens <= 2 ? 2 : 1; }
+constexpr int streams_for(int64_t tokens) { return tokens <= 2 ? 2 : kJoinedStreams; }
 
 template <int StreamCount>
 inline constexpr int kBytesAhead = StreamCount == 1 ? 4096 : 1024;
@@ -82,20 +87,24 @@ struct Streams {
 };
 
 // Calls multiply(streams, sums), which adds to sums[stream][slot][row], and then
-// finish(sums, first_row) with the sums of each row of tiles.
+// finish(sums, first_row) with the sums of each row of tiles. `multiply` takes as long for fewer
+// than `joined` streams as for that many.
 template <class Multiply, class Finish>
 void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, int most_streams,
-                Context& context, const Multiply& multiply, const Finish& finish) {
+                int joined, Context& context, const Multiply& multiply, const Finish& finish) {
   const int64_t bytes = weights.columns * weights.bits * kTileRows / 8;
-  const cpu::ShrinkingTasks tasks(weights.row_tiles(), bytes * slots, context.threads());
+  const cpu::ShrinkingTasks tasks(ceil_div(weights.row_tiles(), joined), joined * bytes * slots,
+                                  context.threads());
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
-    const auto [begin, end] = tasks.range(task);
-    const int fitting = (end - begin) * bytes < kMostStreams * kShortestStream ? 2 : kMostStreams;
+    const int64_t begin = tasks.range(task).first * joined;
+    const int64_t end = std::min(tasks.range(task).second * joined, weights.row_tiles());
+    int fitting = kMostStreams;
+    while (fitting > 2 && (end - begin) * bytes < fitting * kShortestStream) fitting /= 2;
     const int64_t spacing = ceil_div(end - begin, std::min(most_streams, fitting));
     for (int64_t first = begin; first < begin + spacing; ++first) {
       const auto count = static_cast<int>(ceil_div(end - first, spacing));
-      alignas(64) float sums[kMostStreamedSlots * kTileRows];
-      std::fill_n(sums, count * slots * kTileRows, 0.0F);
+      alignas(64) float sums[kJoinedStreams * kMostStreamedSlots * kTileRows];
+      std::fill_n(sums, std::max(count, joined) * slots * kTileRows, 0.0F);
       for (int stream = 0; stream < count; ++stream) {
         for (int64_t token = 0; token < y.rows; ++token)
           y.expect_store(token, (first + stream * spacing) * kTileRows);
@@ -108,10 +117,25 @@ void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, in
   });
 }
 
-// Adds the products of a chunk from each stream to sums[stream][token][row].
+// Adds the products of a chunk from each stream to sums[stream][token][row], whose streams are
+// `pitch` apart.
 template <class Step>
 using StreamKernel = void(const TileMatrix& weights, const Chunk* chunks, int streams,
-                          const Step* x, float* sums);
+                          const Step* x, float* sums, int64_t pitch);
+
+// Where a token's sums start, for one of the joined streams' vectors.
+constexpr int64_t place_of_sums(int token, int vector, int64_t pitch) {
+  return vector / kTileVectors * pitch + token * kTileRows + vector % kTileVectors * kLanes;
+}
+
+// One step's scales or offsets, for all the joined streams' vectors.
+OPKILN_ALWAYS_INLINE void read_joined(const Chunk* chunks, StepValues Chunk::*kind, int64_t step,
+                                      int group_shift, F32* values) {
+  OPKILN_UNROLL
+  for (int stream = 0; stream < kJoinedStreams; ++stream) {
+    (chunks[stream].*kind).read(step, step >> group_shift, values + stream * kTileVectors);
+  }
+}
 
 // share_rows for any weights, a chunk at a time. kernel_for(slots) gives the kernel for up to
 // kStreamedTokens.
@@ -123,17 +147,20 @@ void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const Fl
   StreamKernel<Step>* const last = kernel_for(x.slots - last_slot);
   const auto multiply = [&](const Streams& streams, float* sums) {
     Chunk chunks[streams_for(1)];
+    // A stream with no partner is joined to itself.
+    const int count = std::max(streams.count, kJoinedStreams);
+    const int64_t spacing = streams.count > 1 ? streams.spacing : 0;
     for (int64_t index = 0; index < x.chunks; ++index) {
-      for (int stream = 0; stream < streams.count; ++stream) {
-        weights.load(streams.first + stream * streams.spacing, index, chunks[stream]);
+      for (int stream = 0; stream < count; ++stream) {
+        weights.load(streams.first + stream * spacing, index, chunks[stream]);
       }
       for (int64_t slot = 0; slot <= last_slot; slot += kStreamedTokens) {
-        (slot < last_slot ? widest : last)(weights, chunks, streams.count, x.at(index, slot),
-                                           sums + slot * kTileRows);
+        (slot < last_slot ? widest : last)(weights, chunks, count, x.at(index, slot),
+                                           sums + slot * kTileRows, x.slots * kTileRows);
       }
     }
   };
-  share_rows(weights, y, x.slots, streams_for(x.slots), context, multiply, finish);
+  share_rows(weights, y, x.slots, streams_for(x.slots), kJoinedStreams, context, multiply, finish);
 }
 
 }  // namespace opkiln::quant::OPKILN_SIMD
