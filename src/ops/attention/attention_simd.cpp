@@ -67,7 +67,7 @@ class Attention {
     const int64_t count = end_ - first;
     const int64_t wanted =
         count < kFewestSplitPositions ? 1 : round_up(ceil_div(count, kMostPartPositions), 2);
-    const int64_t length = round_up(ceil_div(count, wanted), kKeyBlock);
+    const int64_t length = round_up(ceil_div(count, wanted), kStreamedSpan);
     const int64_t parts = ceil_div(count, length);
     const int64_t tasks = shape_.key_heads * parts;
     const int64_t task_states = shape_.rows() * state_size_;

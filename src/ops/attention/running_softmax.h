@@ -110,17 +110,18 @@ __attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all) {
   const Float16* values = all.values;
   const int64_t size = rows.size;
   alignas(64) float scores[Rows][kRowStride];
-  const auto start = reinterpret_cast<uintptr_t>(keys);
-  // Keys and values take turns, line by line, one span ahead.
-  Upcoming upcoming{start + kStreamedSpan * size * sizeof(Float16),
-                    static_cast<int64_t>(reinterpret_cast<uintptr_t>(values) - start), 64};
+  using cpu::OPKILN_SIMD::kPageBytes;
+  using cpu::OPKILN_SIMD::kPagesTakeTurns;
+  const int64_t span_bytes = kStreamedSpan * size * int64_t{sizeof(Float16)};
+  KeysAndValues upcoming(keys, values, span_bytes + (kPagesTakeTurns ? kPageBytes : 0));
   for (int done = 0; done < all.count;
        done += kStreamedSpan, keys += kStreamedSpan * size, values += kStreamedSpan * size) {
-    Product scoring{rows.queries, kKeyBlock, size * kKeyBlock, size, kRowStride, false, upcoming};
+    Product<KeysAndValues> scoring{rows.queries, kKeyBlock, size * kKeyBlock, size,
+                                   kRowStride,   false,     upcoming};
     multiply_blocks<Rows>(scoring, keys, kStreamedSpan / kKeyBlock, scores[0]);
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) weigh(rows, r, scores[r], kStreamedSpan);
-    Product mixing{
+    Product<KeysAndValues> mixing{
         scores[0],       size, kKeyBlock, kStreamedSpan, SoftmaxRows::state_size(rows.size), true,
         scoring.upcoming};
     multiply_blocks<Rows>(mixing, values, rows.size / kKeyBlock, rows.states);
@@ -141,8 +142,7 @@ inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visib
   const auto padded = static_cast<int>(round_up(span.count, kKeyBlock));
 
   alignas(64) float scores[kFoldedRows][kRowStride];
-  product({rows.queries, kKeyBlock, size * kKeyBlock, size, kRowStride, false,
-           Upcoming::run(span.values)},
+  product({rows.queries, kKeyBlock, size * kKeyBlock, size, kRowStride, false, OneRun(span.values)},
           span.keys, padded / kKeyBlock, scores[0]);
   for (int r = 0; visible != nullptr && r < rows.count; ++r) {
     hide(scores[r], padded, 0, visible[r].first);
@@ -150,7 +150,7 @@ inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visib
   }
   for (int r = 0; r < rows.count; ++r) weigh(rows, r, scores[r], padded);
   product({scores[0], size, kKeyBlock, span.count, SoftmaxRows::state_size(rows.size), true,
-           Upcoming::run(upcoming_keys)},
+           OneRun(upcoming_keys)},
           span.values, rows.size / kKeyBlock, rows.states);
 }
 

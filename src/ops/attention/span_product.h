@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/cpu/in_order.h"
+#include "backends/cpu/page_turns.h"
 #include "ops/attention/attention.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -19,17 +20,32 @@ inline constexpr int64_t kRowStride = kMaxHeadSize + 16;
 
 namespace softmax_detail {
 
-// What is read next, which a product asks for at its own pace, two lines at a time.
-struct Upcoming {
-  uintptr_t first;
-  int64_t to_second;
-  int64_t to_next_first;
+// What is read next, which a product asks for at its own pace, in turns of four lines.
+inline constexpr int kTurnLines = 4;
 
-  static Upcoming run(const Float16* start) {
-    return {reinterpret_cast<uintptr_t>(start), 64, 128};
-  }
+struct OneRun {
+  uintptr_t at;
+
+  explicit OneRun(const Float16* start) : at(reinterpret_cast<uintptr_t>(start)) {}
+  uintptr_t line(int index) const { return at + int64_t{64} * index; }
+  void end_turn() { at += 64 * kTurnLines; }
 };
 
+// Keys and values, which take turns line by line.
+struct KeysAndValues {
+  uintptr_t at;
+  uintptr_t to_values;
+
+  KeysAndValues(const Float16* keys, const Float16* values, int64_t bytes_ahead)
+      : at(reinterpret_cast<uintptr_t>(keys) + bytes_ahead),
+        to_values(reinterpret_cast<uintptr_t>(values) - reinterpret_cast<uintptr_t>(keys)) {}
+  uintptr_t line(int index) const {
+    return cpu::OPKILN_SIMD::line_in_turn<kTurnLines / 2>(at, index / 2) + index % 2 * to_values;
+  }
+  void end_turn() { at += 64 * kTurnLines / 2; }
+};
+
+template <class Upcoming>
 struct Product {
   const float* a;  // Its rows are kRowStride apart.
   int64_t b_stride;
@@ -65,8 +81,8 @@ OPKILN_ALWAYS_INLINE void add_step(const float* a, const Float16* b, int64_t b_b
 }
 
 // sums[row] (+)= a[row] . b
-template <int Rows, int Vectors>
-OPKILN_ALWAYS_INLINE void multiply_tile(Product& p, const Float16* b, float* sums) {
+template <int Rows, int Vectors, class Upcoming>
+OPKILN_ALWAYS_INLINE void multiply_tile(Product<Upcoming>& p, const Float16* b, float* sums) {
   const auto each_sum = [&](const auto& body) __attribute__((always_inline)) {
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -86,9 +102,8 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product& p, const Float16* b, float* sum
       add_step(a + d, b + d * p.b_stride, p.b_block_stride, partial);
       OPKILN_UNROLL
       for (int line = d * kStepBytes / 64; line < (d + 1) * kStepBytes / 64; ++line) {
-        cpu::OPKILN_SIMD::prefetch_after(partial[0][0],
-                                         p.upcoming.first + line % 2 * p.upcoming.to_second);
-        if (line % 2 == 1) p.upcoming.first += p.upcoming.to_next_first;
+        cpu::OPKILN_SIMD::prefetch_after(partial[0][0], p.upcoming.line(line % kTurnLines));
+        if ((line + 1) % kTurnLines == 0) p.upcoming.end_turn();
       }
     }
   }
@@ -97,8 +112,9 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product& p, const Float16* b, float* sum
 }
 
 // `blocks` of 16 columns, in the widest tiles that fit the registers.
-template <int Rows>
-OPKILN_ALWAYS_INLINE void multiply_blocks(Product& p, const Float16* b, int blocks, float* sums) {
+template <int Rows, class Upcoming>
+OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Upcoming>& p, const Float16* b, int blocks,
+                                          float* sums) {
   constexpr int kBlockVectors = kKeyBlock / kLanes;
   constexpr int kWide = (Rows * 4 + 4 <= simd::kRegisters ? 4 : 2) / kBlockVectors;
   int64_t block = 0;
@@ -112,7 +128,7 @@ OPKILN_ALWAYS_INLINE void multiply_blocks(Product& p, const Float16* b, int bloc
 }
 
 template <int Rows>
-void multiply(Product p, const Float16* b, int blocks, float* sums) {
+void multiply(Product<OneRun> p, const Float16* b, int blocks, float* sums) {
   multiply_blocks<Rows>(p, b, blocks, sums);
 }
 

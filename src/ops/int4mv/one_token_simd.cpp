@@ -10,6 +10,7 @@
 #include "backends/cpu/blocking.h"
 #include "backends/cpu/float_rows.h"
 #include "backends/cpu/in_order.h"
+#include "backends/cpu/page_turns.h"
 #include "backends/cpu/transpose.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -213,10 +214,14 @@ void multiply_block(const uint8_t* rows, int64_t stride, const Span* spans, int6
   for (int first = 0; first < kBlockRows; first += 4, rows += 4 * stride) {
     F32 totals[4] = {};
     const F32* scales = staged.scales + first / 4 * pitch_of(count);
-    // The next four rows, in address order.
-    uintptr_t upcoming = reinterpret_cast<uintptr_t>(rows) + 4 * stride;
+    // The next four rows, as one run.
+    uintptr_t upcoming =
+        reinterpret_cast<uintptr_t>(rows) + 4 * stride + (kPagesTakeTurns ? kPageBytes : 0);
     for (const Span* span = spans; span != spans + count; ++span, ++scales) {
-      prefetch_address(upcoming, 4 * sizeof(U32));
+      OPKILN_UNROLL
+      for (int line = 0; line < kSegments; ++line) {
+        prefetch_address(line_in_turn<kSegments>(upcoming, line), 1);
+      }
       upcoming += 4 * sizeof(U32);
       add_span(rows, stride, *span, *scales, totals);
       if (--wait != 0) continue;
