@@ -10,12 +10,6 @@ namespace {
 
 constexpr int kScalesAhead = 256;
 
-// Four streams keep a Zen's own prefetcher busy, and a distant request would only hold it up.
-int64_t codes_ahead(int streams) {
-  if (kLanes == 16) return 2048;
-  return streams > 2 ? 1024 : 1536;
-}
-
 // The values of one group, for vector `v` of a tile's rows.
 template <class T>
 OPKILN_ALWAYS_INLINE F32 load_group(const T* values, int v) {

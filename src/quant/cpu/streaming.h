@@ -8,6 +8,7 @@
 #include "backends/cpu/blocking.h"
 #include "backends/cpu/float_rows.h"
 #include "opkiln/context.h"
+#include "quant/cpu/read_plan.h"
 #include "quant/cpu/tile_matrix.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
@@ -21,12 +22,6 @@ using cpu::OPKILN_SIMD::store_sums;
 inline constexpr int kStreamedTokens = kLanes == 16 ? 8 : 4;
 // And of several in turn, on a chunk that stays in L1.
 inline constexpr int kMostStreamedSlots = 32;
-
-// A core keeps only so many reads in flight for one run of addresses. So where memory is the limit,
-// a thread reads several rows of tiles at once, which lie far apart.
-inline constexpr int kMostStreams = kLanes == 16 ? 8 : 4;
-// In bytes. The hardware takes a while to notice each stream.
-inline constexpr int64_t kShortestStream = 65536;
 
 // With AVX-512, a load for each multiply-add would set the pace: an Ice Lake makes little more than
 // one a cycle. So the tiles of two streams share each broadcast, as a tile's vectors do elsewhere.
@@ -98,8 +93,7 @@ void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, in
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
     const int64_t begin = tasks.range(task).first * joined;
     const int64_t end = std::min(tasks.range(task).second * joined, weights.row_tiles());
-    int fitting = kMostStreams;
-    while (fitting > 2 && (end - begin) * bytes < fitting * kShortestStream) fitting /= 2;
+    const int fitting = std::max(fitting_streams((end - begin) * bytes), joined);
     const int64_t spacing = ceil_div(end - begin, std::min(most_streams, fitting));
     for (int64_t first = begin; first < begin + spacing; ++first) {
       const auto count = static_cast<int>(ceil_div(end - first, spacing));

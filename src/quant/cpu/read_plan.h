@@ -1,0 +1,41 @@
+// How a thread reads weights where memory is the limit. A core keeps only so many reads in flight
+// for one run of addresses, so it reads several rows of tiles at once, which lie far apart.
+// Processors differ by up to a third in what they like. No choice here changes a result.
+#pragma once
+
+#include <cstdint>
+
+#include "opkiln/simd.h"
+
+namespace opkiln::quant::OPKILN_SIMD {
+
+inline constexpr int kMostStreams = simd::kLanes == 16 ? 8 : 4;
+
+// From Zen 4 on, the hardware runs far ahead by itself, and a distant request only holds it up.
+inline bool prefetches_eagerly() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
+// The streams for a task of `bytes`.
+inline int fitting_streams(int64_t bytes) {
+  // The hardware takes a while to notice each stream.
+  constexpr int64_t kShortestStream = 65536;
+  const int fewest = prefetches_eagerly() ? 1 : 2;
+  int streams = prefetches_eagerly() ? 4 : kMostStreams;
+  while (streams > fewest && bytes < streams * kShortestStream) streams /= 2;
+  return streams;
+}
+
+// How many bytes ahead each of them asks for its codes.
+inline int64_t codes_ahead(int streams) {
+  if (prefetches_eagerly()) return 1536 / streams;
+  if (streams > 4) return 1024;
+  if (simd::kLanes == 16) return 2048;
+  return streams > 2 ? 1024 : 1536;
+}
+
+}  // namespace opkiln::quant::OPKILN_SIMD
