@@ -110,10 +110,8 @@ __attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all) {
   const Float16* values = all.values;
   const int64_t size = rows.size;
   alignas(64) float scores[Rows][kRowStride];
-  using cpu::OPKILN_SIMD::kPageBytes;
-  using cpu::OPKILN_SIMD::kPagesTakeTurns;
   const int64_t span_bytes = kStreamedSpan * size * int64_t{sizeof(Float16)};
-  KeysAndValues upcoming(keys, values, span_bytes + (kPagesTakeTurns ? kPageBytes : 0));
+  KeysAndValues upcoming(keys, values, span_bytes);
   for (int done = 0; done < all.count;
        done += kStreamedSpan, keys += kStreamedSpan * size, values += kStreamedSpan * size) {
     Product<KeysAndValues> scoring{rows.queries, kKeyBlock, size * kKeyBlock, size,

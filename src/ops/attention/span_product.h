@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "backends/cpu/in_order.h"
-#include "backends/cpu/page_turns.h"
+#include "backends/cpu/prefetcher.h"
 #include "ops/attention/attention.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -33,15 +33,14 @@ struct OneRun {
 
 // Keys and values, which take turns line by line.
 struct KeysAndValues {
+  cpu::OPKILN_SIMD::PageTurns<kTurnLines / 2> turns{!cpu::OPKILN_SIMD::prefetches_eagerly()};
   uintptr_t at;
   uintptr_t to_values;
 
   KeysAndValues(const Float16* keys, const Float16* values, int64_t bytes_ahead)
-      : at(reinterpret_cast<uintptr_t>(keys) + bytes_ahead),
+      : at(reinterpret_cast<uintptr_t>(keys) + bytes_ahead + turns.lead()),
         to_values(reinterpret_cast<uintptr_t>(values) - reinterpret_cast<uintptr_t>(keys)) {}
-  uintptr_t line(int index) const {
-    return cpu::OPKILN_SIMD::line_in_turn<kTurnLines / 2>(at, index / 2) + index % 2 * to_values;
-  }
+  uintptr_t line(int index) const { return turns.line(at, index / 2) + index % 2 * to_values; }
   void end_turn() { at += 64 * kTurnLines / 2; }
 };
 

@@ -10,7 +10,7 @@
 #include "backends/cpu/blocking.h"
 #include "backends/cpu/float_rows.h"
 #include "backends/cpu/in_order.h"
-#include "backends/cpu/page_turns.h"
+#include "backends/cpu/prefetcher.h"
 #include "backends/cpu/transpose.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -210,17 +210,17 @@ template <class T>
 void multiply_block(const uint8_t* rows, int64_t stride, const Span* spans, int64_t count,
                     Staged staged, Stager<T>& next) {
   constexpr int kSpansPerStep = kBlockRows / 4 / kSegments;
+  const PageTurns<kSegments> turns(true);
   int wait = kSpansPerStep;
   for (int first = 0; first < kBlockRows; first += 4, rows += 4 * stride) {
     F32 totals[4] = {};
     const F32* scales = staged.scales + first / 4 * pitch_of(count);
     // The next four rows, as one run.
-    uintptr_t upcoming =
-        reinterpret_cast<uintptr_t>(rows) + 4 * stride + (kPagesTakeTurns ? kPageBytes : 0);
+    uintptr_t upcoming = reinterpret_cast<uintptr_t>(rows) + 4 * stride + turns.lead();
     for (const Span* span = spans; span != spans + count; ++span, ++scales) {
       OPKILN_UNROLL
       for (int line = 0; line < kSegments; ++line) {
-        prefetch_address(line_in_turn<kSegments>(upcoming, line), 1);
+        prefetch_address(turns.line(upcoming, line), 1);
       }
       upcoming += 4 * sizeof(U32);
       add_span(rows, stride, *span, *scales, totals);

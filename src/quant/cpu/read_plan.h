@@ -5,20 +5,14 @@
 
 #include <cstdint>
 
+#include "backends/cpu/prefetcher.h"
 #include "opkiln/simd.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-inline constexpr int kMostStreams = simd::kLanes == 16 ? 8 : 4;
+using cpu::OPKILN_SIMD::prefetches_eagerly;
 
-// From Zen 4 on, the hardware runs far ahead by itself, and a distant request only holds it up.
-inline bool prefetches_eagerly() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
-#else
-  return false;
-#endif
-}
+inline constexpr int kMostStreams = simd::kLanes == 16 ? 8 : 4;
 
 // The streams for a task of `bytes`.
 inline int fitting_streams(int64_t bytes) {
