@@ -10,9 +10,17 @@ from safetensors.torch import load_file
 
 import opkiln
 from opkiln._cli import main
+from opkiln._ops import registry
 from support import needs_executorch, relative_error, run_runner
 
 PROGRAM = DATA / "text_v1.pte"
+
+
+def test_schemas_never_change():
+    """A .pte holds every argument, so even a new one with a default would break it."""
+    ops = [op for op in registry.declarations() if op.library == "opkiln"]
+    schemas = {str(op.packet.out._schema) for op in ops}
+    assert schemas == set((DATA / "schemas.txt").read_text().splitlines())
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def each_of(items: Sequence[object], function: Callable[..., torch.Tensor]) -> P
 def memory_reader() -> Pass:
     """The fastest plain read. A product is one byte, so its time is the bandwidth's inverse."""
     words = torch.ones(ROTATED_BYTES >> 20, 4096, 64, dtype=torch.int32)
-    readers = [Pass(partial(ops._checksum, words, *it), words.nbytes) for it in _READ_PATTERNS]
+    read = partial(ops._checksum_in_turns, words)
+    readers = [Pass(partial(read, *pattern), words.nbytes) for pattern in _READ_PATTERNS]
     seconds = median_seconds(readers, rounds=5)
     return readers[seconds.index(min(seconds))]
 

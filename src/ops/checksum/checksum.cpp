@@ -17,6 +17,14 @@ Status checksum_reference(const ChecksumArgs& args, Context& context) {
 }  // namespace
 
 OPKILN_OP(_checksum, ChecksumArgs) {
+  op.doc("Reads memory in order.");
+  op.input(&ChecksumArgs::words, "words", "[N, L, 64]", DType::kInt32, "The memory.");
+  op.output(&ChecksumArgs::sums, "sums", "[N]", DType::kInt32, "Each row's sum, modulo 2^32.");
+  op.kernel(Device::kCpu, checksum_reference);
+  op.kernel(OPKILN_SIMD_VERSIONS(checksum));
+}
+
+OPKILN_OP(_checksum_in_turns, ChecksumArgs) {
   op.doc(
       "Reads memory as fast as it can be read, which is the floor that benchmarks compare with.");
   op.input(&ChecksumArgs::words, "words", "[N, L, 64]", DType::kInt32, "The memory.");
