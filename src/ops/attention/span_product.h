@@ -99,8 +99,9 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product<Upcoming>& p, const Float16* b, 
     OPKILN_UNROLL
     for (int d = 0; d < kSteps; ++d) {
       add_step(a + d, b + d * p.b_stride, p.b_block_stride, partial);
+      const int end_line = (d + 1) * kStepBytes / 64;
       OPKILN_UNROLL
-      for (int line = d * kStepBytes / 64; line < (d + 1) * kStepBytes / 64; ++line) {
+      for (int line = d * kStepBytes / 64; line < end_line; ++line) {
         cpu::OPKILN_SIMD::prefetch_after(partial[0][0], p.upcoming.line(line % kTurnLines));
         if ((line + 1) % kTurnLines == 0) p.upcoming.end_turn();
       }
