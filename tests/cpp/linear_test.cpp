@@ -122,7 +122,10 @@ TEST_P(EveryWidth, OneTokenMatchesTheReferenceInEachCommonForm) {
         name, Tensor::uniform(dtype, shape, dtype == DType::kUInt8 ? 0 : -limit, limit, random));
   };
   const auto check = [&] {
-    expect_kernels_match_reference("opkiln::linear", call, rounding_of(columns));
+    for (const std::string& mode : {kModes[0], kModes[1]}) {
+      call["activations"] = mode;
+      expect_kernels_match_reference("opkiln::linear", call, rounding_of(columns));
+    }
   };
   call["out_features"] = 16 * row_tiles - 3;
   set("codes", DType::kInt32, {ceil_div(columns, 32), bits}, 0x1p31);

@@ -13,6 +13,10 @@ namespace opkiln::quant::OPKILN_SIMD {
 Status matmul_float(const TensorView& x, const TileMatrix& weights,
                     const std::optional<TensorView>& bias, const TensorView& y, Context& context);
 
+// The same, but one token reads the common forms of weight where they lie.
+Status matmul_float(const TensorView& x, const PackedMatrix& weights,
+                    const std::optional<TensorView>& bias, const TensorView& y, Context& context);
+
 // Rounds x to int8 by block_rounding, or by token_rounding if `per_token`.
 Status matmul_int8(const TensorView& x, const PackedMatrix& weights, bool per_token,
                    const std::optional<TensorView>& bias, const TensorView& y, Context& context);

@@ -2,76 +2,19 @@
 #include <numeric>
 
 #include "backends/cpu/in_order.h"
-#include "backends/cpu/nibbles.h"
 #include "backends/cpu/panel_gemm.h"
 #include "quant/cpu/matmul.h"
-#include "quant/cpu/streaming.h"
-#include "quant/visit_bits.h"
+#include "quant/cpu/token.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
 using cpu::OPKILN_SIMD::fma_in_order;
 using cpu::OPKILN_SIMD::kPanelWidth;
-using cpu::OPKILN_SIMD::nibble_factor;
-using cpu::OPKILN_SIMD::scaled_nibble;
-
-template <int Bits, bool NibblesInOrder>
-struct Format {
-  static constexpr int kBits = Bits;
-  // AVX-512 has a cheaper way still, in unpack_float.
-  static constexpr bool kInPlace = Bits == 4 && kLanes < 16;
-
-  static constexpr int column(int quad, int byte) {
-    const int line = quad % 4;
-    const int nibble = 2 * byte + quad / 4;
-    return NibblesInOrder ? 8 * line + nibble : column_of(line, nibble);
-  }
-};
-
-template <class Body>
-auto visit_format(const TileMatrix& weights, const Body& body) {
-  if (weights.nibbles_in_order) return body(Format<4, true>{});
-  return visit_bits(weights.bits, [&](auto bits) { return body(Format<bits(), false>{}); });
-}
 
 // Past this, dequantizing once into a panel is cheaper than unpacking for every few tokens.
 int64_t most_streamed_tokens(int bits) {
   return kLanes == 8 && bits == 4 ? 24 : 2 * kStreamedTokens;
-}
-
-struct FloatStep {
-  float values[kTileColumns];
-  float start;  // -zero_point * sum, so that the codes need no subtraction.
-  float sum;
-};
-
-void prepare_token(const FloatRows& x, int64_t token, const TileMatrix& weights,
-                   const StepGrid<FloatStep>& grid) {
-  const int width = kTileColumns >> weights.step_shift;
-  float factors[kTileColumns];
-  visit_format(weights, [&](auto format) {
-    for (int k = 0; k < kTileColumns; ++k) {
-      const int quad = k % kQuads;
-      const int byte = k / kQuads;
-      factors[format.column(quad, byte)] = format.kInPlace ? nibble_factor(2 * byte + quad / 4) : 1;
-    }
-  });
-  for (int64_t chunk = 0; chunk < grid.chunks; ++chunk) {
-    for (int index = 0; index < weights.chunk_steps(chunk); ++index) {
-      FloatStep& step = grid.at(chunk, token)[index] = {};
-      const int64_t column = (chunk * kChunkSteps + index) * width;
-      x.load(token, column, width, step.values + column % kTileColumns);
-      F32 sum = {};
-      for (int k = 0; k < kTileColumns; k += kLanes) {
-        const F32 values = simd::load(step.values + k);
-        sum += values;
-        simd::store(step.values + k, values * simd::load(factors + k));
-      }
-      step.sum = simd::reduce_sum(sum);
-      step.start = -static_cast<float>(weights.zero_point) * step.sum;
-    }
-  }
 }
 
 // Each vector of codes costs an extraction and a conversion, then one FMA for each token. The
@@ -84,20 +27,15 @@ OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* const* tiles, const Floa
   F32 partial[Tokens][kJoinedVectors][kChains];
   OPKILN_UNROLL
   for (int index = 0; index < kTileColumns; ++index) {
-    const int quad = index / 8 + index % 2 * 4;
-    const int byte = index % 8 / 2;
     F32 codes[kJoinedVectors];
     OPKILN_UNROLL
     for (int v = 0; v < kJoinedVectors; ++v) {
-      const uint32_t* words = tiles[v / kTileVectors] + v % kTileVectors * kLanes;
-      codes[v] = Format::kInPlace
-                     ? scaled_nibble(simd::load(words + index / 8 * kTileRows), index % 8)
-                     : unpack_float<Format::kBits>(words, quad, byte);
+      codes[v] = Format::codes_at(tiles[v / kTileVectors] + v % kTileVectors * kLanes, index);
     }
     OPKILN_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const FloatStep& step = x[t * kChunkSteps];
-      const F32 value = simd::splat(step.values[Format::column(quad, byte)]);
+      const F32 value = simd::splat(step.values[Format::column_at(index)]);
       OPKILN_UNROLL
       for (int v = 0; v < kJoinedVectors; ++v) {
         F32& sum = partial[t][v][index % kChains];
@@ -238,6 +176,22 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
   };
   stream_weights(weights, grid, output, kernel_for, context, [&](float* sums, int64_t first_row) {
     store_sums<kTileRows>(sums, input.rows, bias, output, 0, first_row);
+  });
+  return Status::success();
+}
+
+Status matmul_float(const TensorView& x, const PackedMatrix& weights,
+                    const std::optional<TensorView>& bias, const TensorView& y, Context& context) {
+  const auto kernel = x.rows() == 1 && y.numel() != 0 ? float_token_kernel(weights) : nullptr;
+  if (kernel == nullptr) {
+    return matmul_float(x, static_cast<const TileMatrix&>(weights), bias, y, context);
+  }
+  const FloatRows output(y);
+  StepGrid<FloatStep> grid{nullptr, weights.chunks(), 1};
+  OPKILN_TRY(grid.allocate(context));
+  prepare_token(FloatRows(x, weights.permutation), 0, weights, grid);
+  stream_token(weights, grid, output, kernel, context, [&](float* sums, int64_t first_row) {
+    store_sums<kTileRows>(sums, 1, bias, output, 0, first_row);
   });
   return Status::success();
 }

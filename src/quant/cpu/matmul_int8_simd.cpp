@@ -4,9 +4,9 @@
 #include "quant/cpu/int8_accumulate.h"
 #include "quant/cpu/int8_panel.h"
 #include "quant/cpu/int8_steps.h"
-#include "quant/cpu/int8_token.h"
 #include "quant/cpu/matmul.h"
 #include "quant/cpu/streaming.h"
+#include "quant/cpu/token.h"
 #include "quant/visit_bits.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
@@ -101,11 +101,8 @@ class Int8Product {
     const auto finish_rows = [&](float* sums, int64_t first_row) {
       finish<kTileRows>(sums, 0, first_row);
     };
-    if (TokenKernel* const kernel = block_slots_ == 1 ? int8_token_kernel(weights_) : nullptr) {
-      const auto multiply = [&](const Streams& streams, float* sums) {
-        kernel(weights_, streams, grid_.steps, sums);
-      };
-      share_rows(weights_, y_, 1, kMostStreams, 1, context, multiply, finish_rows);
+    if (const auto kernel = block_slots_ == 1 ? int8_token_kernel(weights_) : nullptr) {
+      stream_token(weights_, grid_, y_, kernel, context, finish_rows);
       return Status::success();
     }
     const auto kernel_for = [&](int64_t slots) {

@@ -1,0 +1,55 @@
+// Float activations, and the codes that each of them meets.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cpu/nibbles.h"
+#include "quant/cpu/streaming.h"
+#include "quant/visit_bits.h"
+
+namespace opkiln::quant::OPKILN_SIMD {
+
+template <int Bits, bool NibblesInOrder>
+struct Format {
+  static constexpr int kBits = Bits;
+  // AVX-512 has a cheaper way still, in unpack_float.
+  static constexpr bool kInPlace = Bits == 4 && kLanes < 16;
+
+  static constexpr int column(int quad, int byte) {
+    const int line = quad % 4;
+    const int nibble = 2 * byte + quad / 4;
+    return NibblesInOrder ? 8 * line + nibble : column_of(line, nibble);
+  }
+
+  // A tile's codes in the order that is cheapest to unpack: where each lies, and its vector.
+  static constexpr int column_at(int index) { return column(quad_at(index), byte_at(index)); }
+  static OPKILN_ALWAYS_INLINE F32 codes_at(const uint32_t* words, int index) {
+    if constexpr (kInPlace) {
+      return cpu::OPKILN_SIMD::scaled_nibble(simd::load(words + index / 8 * kTileRows), index % 8);
+    } else {
+      return unpack_float<Bits>(words, quad_at(index), byte_at(index));
+    }
+  }
+
+ private:
+  static constexpr int quad_at(int index) { return index / 8 + index % 2 * 4; }
+  static constexpr int byte_at(int index) { return index % 8 / 2; }
+};
+
+template <class Body>
+auto visit_format(const TileMatrix& weights, const Body& body) {
+  if (weights.nibbles_in_order) return body(Format<4, true>{});
+  return visit_bits(weights.bits, [&](auto bits) { return body(Format<bits(), false>{}); });
+}
+
+struct FloatStep {
+  float values[kTileColumns];
+  static constexpr float scale = 1;  // NOLINT(readability-identifier-naming): as in Int8Step.
+  float start;                       // -zero_point * sum, so that the codes need no subtraction.
+  float sum;
+};
+
+void prepare_token(const FloatRows& x, int64_t token, const TileMatrix& weights,
+                   const StepGrid<FloatStep>& grid);
+
+}  // namespace opkiln::quant::OPKILN_SIMD
