@@ -73,8 +73,11 @@ OPKILN_ALWAYS_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
 // Where one side is a constant, GCC would compare and blend.
+#if defined(__AVX512F__)
+OPKILN_ALWAYS_INLINE F32 min(F32 a, F32 b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+OPKILN_ALWAYS_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
 OPKILN_ALWAYS_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 OPKILN_ALWAYS_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 #endif

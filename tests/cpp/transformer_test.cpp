@@ -34,11 +34,18 @@ TEST(Swiglu, MatchesTheReference) {
   }
 }
 
+struct Heads {
+  int64_t key_heads;
+  int64_t group;
+  int64_t size;
+};
+
 // A cache that is written up to `position`. What lies past that is NaN, and must not be used.
-Arguments attention_at(Random& random, int64_t position, int64_t tokens, int64_t spare) {
-  const int64_t key_heads = between(random, 1, 2);
-  const int64_t heads = key_heads * pick(random, {1, 3, 4, 7});
-  const int64_t size = pick(random, {16, 16, 48, 80});
+Arguments attention_at(Random& random, int64_t position, int64_t tokens, int64_t spare,
+                       const Heads& shape) {
+  const int64_t key_heads = shape.key_heads;
+  const int64_t heads = key_heads * shape.group;
+  const int64_t size = shape.size;
   const int64_t blocks = ceil_div(position + tokens, 16) + spare;
   Tensor keys = Tensor::uniform(DType::kFloat16, {key_heads, blocks, size, 16}, -2, 2, random);
   Tensor values = Tensor::uniform(DType::kFloat16, {key_heads, 16 * blocks, size}, -1, 1, random);
@@ -55,6 +62,12 @@ Arguments attention_at(Random& random, int64_t position, int64_t tokens, int64_t
           {"heads", heads},
           {"scale", 0.5},
           {"eps", 1e-3}};
+}
+
+Arguments attention_at(Random& random, int64_t position, int64_t tokens, int64_t spare) {
+  return attention_at(
+      random, position, tokens, spare,
+      {between(random, 1, 2), pick(random, {1, 3, 4, 7}), pick(random, {16, 16, 48, 80})});
 }
 
 TEST(Attention, MatchesTheReference) {
@@ -83,6 +96,17 @@ TEST(Attention, DecodeMatchesTheReferenceAroundItsEdges) {
     Arguments arguments = attention_at(random, between(random, 14, 900), 1 + seed % 2, seed % 3);
     if (seed % 4 < 2) arguments.emplace("window", between(random, 15, 300));
     expect_kernels_match_reference("opkiln::_attention", arguments, 2e-4);
+  }
+}
+
+// Each size of group has a kernel of its own. The threads' runs of parts cross from head to head.
+TEST(Attention, LongDecodeMatchesTheReferenceForEachGroup) {
+  for (int64_t group = 1; group <= 9; ++group) {
+    SCOPED_TRACE("group " + std::to_string(group));
+    Random random(group);
+    const Heads heads{3, group, group % 4 == 0 ? 128 : 64};
+    expect_kernels_match_reference(
+        "opkiln::_attention", attention_at(random, between(random, 700, 1700), 1, 0, heads), 2e-4);
   }
 }
 

@@ -4,7 +4,9 @@
 #include "ops/attention/attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <new>
 
 #include "backends/cpu/float_rows.h"
 #include "ops/attention/running_softmax.h"
@@ -21,7 +23,27 @@ constexpr int64_t kFewestSplitPositions = 128;
 // and values are read in short turns, as two streams.
 constexpr int kPrefillSpan = 128;
 constexpr int kDecodeSpan = std::max(32, 4 * kLanes);
-constexpr int64_t kFewestSharedValues = 8192;  // Of keys. Fewer aren't worth a second thread.
+
+using Counter = std::atomic<int64_t>;
+
+// How decode cuts each head's positions.
+struct Parts {
+  int64_t first;
+  int64_t length;
+  int64_t count;
+  float* states = nullptr;      // [head][part][row]
+  Counter* finished = nullptr;  // Parts of each head.
+
+  Parts(int64_t first, int64_t end) : first(first) {
+    const int64_t all = end - first;
+    const int64_t wanted =
+        all < kFewestSplitPositions ? 1 : round_up(ceil_div(all, kMostPartPositions), 2);
+    length = round_up(ceil_div(all, wanted), kStreamedSpan);
+    count = ceil_div(all, length);
+  }
+
+  int64_t start_of(int64_t part) const { return first + part * length; }
+};
 
 class Attention {
  public:
@@ -63,46 +85,44 @@ class Attention {
 
   // The parts depend only on the positions, so the result is the same at every thread count.
   Status run_by_positions(Context& context) const {
-    const int64_t first = first_needed(0);
-    const int64_t count = end_ - first;
-    const int64_t wanted =
-        count < kFewestSplitPositions ? 1 : round_up(ceil_div(count, kMostPartPositions), 2);
-    const int64_t length = round_up(ceil_div(count, wanted), kStreamedSpan);
-    const int64_t parts = ceil_div(count, length);
-    const int64_t tasks = shape_.key_heads * parts;
-    const int64_t task_states = shape_.rows() * state_size_;
-    float* states = nullptr;
-    OPKILN_TRY(context.scratch(states, task_states * tasks));
+    Parts parts(first_needed(0), end_);
+    const int64_t tasks = shape_.key_heads * parts.count;
+    OPKILN_TRY(context.scratch(parts.states, shape_.rows() * state_size_ * tasks));
+    OPKILN_TRY(context.scratch(parts.finished, shape_.key_heads));
+    for (int head = 0; head < shape_.key_heads; ++head) new (parts.finished + head) Counter(0);
 
-    const auto run_task = [&](int64_t task, int worker) {
-      const auto head = static_cast<int>(task / parts);
-      const int64_t begin = first + task % parts * length;
-      const int64_t end = std::min(begin + length, end_);
-      append(head, begin, end);
-      const SoftmaxRows rows = begin_rows(head, 0, worker);
-      attend_part(head, rows, begin, end);
-      std::copy_n(rows.states, task_states, states + task * task_states);
-    };
-    if (shape_.key_heads * count * shape_.size >= kFewestSharedValues) {
-      // Parts that follow each other go to one thread, whose reading then never stops. Their
-      // arithmetic makes them worth more than their bytes.
-      const cpu::ShrinkingTasks runs(tasks, 16 * length * shape_.size, context.threads());
-      context.parallel_for(runs.count(), [&](int64_t run, int worker) {
-        for (auto [task, end] = runs.range(run); task < end; ++task) run_task(task, worker);
-      });
-    } else {
-      for (int64_t task = 0; task < tasks; ++task) run_task(task, 0);
-    }
-
-    const int64_t head_states = parts * task_states;
-    context.parallel_ranges(shape_.key_heads, 65536 / head_states, [&](int64_t begin, int64_t end) {
-      cpu::OPKILN_SIMD::prefetch(states + begin * head_states, 0,
-                                 (end - begin) * head_states * int64_t{sizeof(float)});
-      for (int64_t head = begin; head < end; ++head) {
-        merge(static_cast<int>(head), states + head * head_states, static_cast<int>(parts));
+    // Parts that follow each other go to one thread, whose reading then never stops.
+    const int64_t part_bytes = 2 * parts.length * shape_.size * int64_t{sizeof(Float16)};
+    const cpu::ShrinkingTasks runs(tasks, part_bytes, context.threads());
+    context.parallel_for(runs.count(), [&](int64_t run, int worker) {
+      const auto [begin, end] = runs.range(run);
+      for (int64_t head = begin / parts.count; head * parts.count < end; ++head) {
+        const int64_t own = head * parts.count;
+        run_parts(parts, static_cast<int>(head), std::max<int64_t>(begin - own, 0),
+                  std::min(end - own, parts.count), worker);
       }
     });
     return Status::success();
+  }
+
+  // The thread that finishes a head's last part merges them, while most are still in its cache.
+  void run_parts(const Parts& parts, int key_head, int64_t first_part, int64_t end_part,
+                 int worker) const {
+    const int64_t stop = std::min(parts.start_of(end_part), end_);
+    start_streaming(span_of(key_head, parts.start_of(first_part), stop), shape_.size);
+    const SoftmaxRows rows = begin_rows(key_head, 0, worker);
+    const int64_t part_states = shape_.rows() * state_size_;
+    float* states = parts.states + key_head * parts.count * part_states;
+    for (int64_t part = first_part; part < end_part; ++part) {
+      const int64_t end = std::min(parts.start_of(part + 1), stop);
+      append(key_head, parts.start_of(part), end);
+      attend_part(key_head, rows, parts.start_of(part), end, stop);
+      std::copy_n(rows.states, part_states, states + part * part_states);
+      rows.reset();
+    }
+    if ((parts.finished[key_head] += end_part - first_part) < parts.count) return;
+    cpu::OPKILN_SIMD::prefetch(states, 0, parts.count * part_states * int64_t{sizeof(float)});
+    merge(key_head, states, static_cast<int>(parts.count));
   }
 
   int64_t workspace_size() const {
@@ -171,10 +191,10 @@ class Attention {
     return rows;
   }
 
-  Span span_at(int key_head, int64_t first, int64_t end) const {
+  Span span_of(int key_head, int64_t first, int64_t end) const {
     const int64_t offset = shape_.value_at(key_head, first);
     return {args_.key_cache.as<Float16>() + offset, args_.value_cache.as<Float16>() + offset,
-            static_cast<int>(std::min<int64_t>(end - first, span_))};
+            static_cast<int>(end - first)};
   }
 
   // Folds the positions in [begin, end) into `rows`. Each span stays in L1 for all of them.
@@ -186,7 +206,7 @@ class Attention {
       for (int row = 0; row < rows.count; row += kFoldedRows) {
         const SoftmaxRows some = rows.slice(row, kFoldedRows);
         const int64_t last = positions[row + some.count - 1];
-        const Span span = span_at(key_head, first, std::min(end, last + 1));
+        const Span span = span_of(key_head, first, std::min({end, last + 1, first + span_}));
         if (span.count <= 0) continue;
         const bool is_edge = span.count % kKeyBlock != 0 || first < shape_.first_visible(last) ||
                              first + span.count - 1 > positions[row];
@@ -202,15 +222,14 @@ class Attention {
     }
   }
 
-  // Streams the positions that every row sees.
-  void attend_part(int key_head, const SoftmaxRows& rows, int64_t begin, int64_t end) const {
+  // Streams the positions that every row sees. This thread will read on until `stop`.
+  void attend_part(int key_head, const SoftmaxRows& rows, int64_t begin, int64_t end,
+                   int64_t stop) const {
     const int64_t first = std::max(begin, round_up(shape_.first_visible(end_ - 1), kKeyBlock));
     const int64_t count = (std::min(end, start_ + 1) - first) / kStreamedSpan * kStreamedSpan;
-    if (rows.count > kFoldedRows || count <= 0) return attend(key_head, 0, rows, begin, end);
+    if (rows.count > kStreamedRows || count <= 0) return attend(key_head, 0, rows, begin, end);
     attend(key_head, 0, rows, begin, first);
-    Span span = span_at(key_head, first, end);
-    span.count = static_cast<int>(count);
-    fold_streamed(rows, span);
+    fold_streamed(rows, span_of(key_head, first, first + count), stop - first - count);
     attend(key_head, 0, rows, first + count, end);
   }
 

@@ -13,6 +13,8 @@
 namespace opkiln::ops::OPKILN_SIMD {
 
 inline constexpr int kFoldedRows = 6;
+// Qwen 2 has seven queries for each key, and larger models eight.
+inline constexpr int kStreamedRows = kLanes == 16 ? 8 : kFoldedRows;
 // Memory is fastest when keys and values are used soon after they are asked for.
 inline constexpr int kStreamedSpan = std::max(kKeyBlock, 2 * kLanes);
 
@@ -105,25 +107,25 @@ OPKILN_ALWAYS_INLINE void weigh(const SoftmaxRows& rows, int row, float* scores,
 }
 
 template <int Rows>
-__attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all) {
+__attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all, int64_t following) {
   const Float16* keys = all.keys;
   const Float16* values = all.values;
   const int64_t size = rows.size;
   alignas(64) float scores[Rows][kRowStride];
-  const int64_t span_bytes = kStreamedSpan * size * int64_t{sizeof(Float16)};
-  KeysAndValues upcoming(keys, values, span_bytes);
+  const int64_t position_bytes = size * int64_t{sizeof(Float16)};
   for (int done = 0; done < all.count;
        done += kStreamedSpan, keys += kStreamedSpan * size, values += kStreamedSpan * size) {
+    const KeysAndValues upcoming(keys, values, kStreamedSpan * position_bytes,
+                                 (all.count - done - kStreamedSpan + following) * position_bytes);
     Product<KeysAndValues> scoring{rows.queries, kKeyBlock, size * kKeyBlock, size,
                                    kRowStride,   false,     upcoming};
-    multiply_blocks<Rows>(scoring, keys, kStreamedSpan / kKeyBlock, scores[0]);
+    multiply_tile<Rows, kStreamedSpan / kLanes>(scoring, keys, scores[0]);
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) weigh(rows, r, scores[r], kStreamedSpan);
     Product<KeysAndValues> mixing{
         scores[0],       size, kKeyBlock, kStreamedSpan, SoftmaxRows::state_size(rows.size), true,
         scoring.upcoming};
     multiply_blocks<Rows>(mixing, values, rows.size / kKeyBlock, rows.states);
-    upcoming = mixing.upcoming;
   }
 }
 
@@ -152,11 +154,20 @@ inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visib
           span.values, rows.size / kKeyBlock, rows.states);
 }
 
-// The same for decode, whose positions come from memory: any multiple of kStreamedSpan, all
-// visible.
-inline void fold_streamed(const SoftmaxRows& rows, const Span& span) {
-  cpu::visit_count<kFoldedRows>(rows.count,
-                                [&](auto count) { softmax_detail::stream<count()>(rows, span); });
+// Asks for the start of a run of `span.count` positions, which fold_streamed expects to be under
+// way.
+inline void start_streaming(const Span& span, int size) {
+  const int64_t position_bytes = size * int64_t{sizeof(Float16)};
+  const int64_t first = std::min(span.count, kStreamedSpan) * position_bytes;
+  const int64_t later = span.count * position_bytes - first;
+  softmax_detail::KeysAndValues(span.keys, span.values, first, later).catch_up(span.keys);
+}
+
+// As fold, for decode, whose positions come from memory: up to kStreamedRows rows, and any multiple
+// of kStreamedSpan, all visible. This thread will go on to the `following` positions after them.
+inline void fold_streamed(const SoftmaxRows& rows, const Span& span, int64_t following) {
+  cpu::visit_count<kStreamedRows>(
+      rows.count, [&](auto count) { softmax_detail::stream<count()>(rows, span, following); });
 }
 
 }  // namespace opkiln::ops::OPKILN_SIMD

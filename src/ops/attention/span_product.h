@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backends/cpu/float_rows.h"
 #include "backends/cpu/in_order.h"
 #include "backends/cpu/prefetcher.h"
 #include "ops/attention/attention.h"
@@ -20,8 +21,8 @@ inline constexpr int64_t kRowStride = kMaxHeadSize + 16;
 
 namespace softmax_detail {
 
-// What is read next, which a product asks for at its own pace, in turns of four lines.
-inline constexpr int kTurnLines = 4;
+// What is read next, which a product asks for at its own pace, in turns of several lines.
+inline constexpr int kTurnLines = kLanes == 16 ? 8 : 4;
 
 struct OneRun {
   uintptr_t at;
@@ -33,15 +34,26 @@ struct OneRun {
 
 // Keys and values, which take turns line by line.
 struct KeysAndValues {
-  cpu::OPKILN_SIMD::PageTurns<kTurnLines / 2> turns{!cpu::OPKILN_SIMD::prefetches_eagerly()};
+  using Turns = cpu::OPKILN_SIMD::PageTurns<kTurnLines / 2>;
+  Turns turns;
   uintptr_t at;
   uintptr_t to_values;
 
-  KeysAndValues(const Float16* keys, const Float16* values, int64_t bytes_ahead)
-      : at(reinterpret_cast<uintptr_t>(keys) + bytes_ahead + turns.lead()),
+  // For a span of `bytes` of each, which `later` bytes follow. Little past those is asked for.
+  KeysAndValues(const Float16* keys, const Float16* values, int64_t bytes, int64_t later)
+      : turns(!cpu::OPKILN_SIMD::prefetches_eagerly() && later >= Turns::kReach),
+        at(reinterpret_cast<uintptr_t>(keys) +
+           (turns.are_taken() ? bytes / 4 : std::min(bytes, later))),
         to_values(reinterpret_cast<uintptr_t>(values) - reinterpret_cast<uintptr_t>(keys)) {}
   uintptr_t line(int index) const { return turns.line(at, index / 2) + index % 2 * to_values; }
   void end_turn() { at += 64 * kTurnLines / 2; }
+
+  void catch_up(const Float16* keys) const {
+    turns.catch_up(reinterpret_cast<uintptr_t>(keys), at, [&](uintptr_t key) {
+      cpu::OPKILN_SIMD::prefetch_address(key, 1);
+      cpu::OPKILN_SIMD::prefetch_address(key + to_values, 1);
+    });
+  }
 };
 
 template <class Upcoming>
@@ -92,8 +104,8 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product<Upcoming>& p, const Float16* b, 
   F32 partial[Rows][Vectors] = {};
   if (p.adds) each_sum([&](int r, int v, float* sum) { partial[r][v] = simd::load(sum); });
   // The count of instructions sets the pace, so the loop's own are shared among several steps.
-  constexpr int kSteps = 8;
   constexpr int kStepBytes = Vectors * kLanes * sizeof(Float16);
+  constexpr int kSteps = std::max(8, 64 * kTurnLines / kStepBytes);
   const float* a = p.a;
   for (; a != p.a + p.depth / kSteps * kSteps; a += kSteps, b += kSteps * p.b_stride) {
     OPKILN_UNROLL
@@ -116,7 +128,7 @@ template <int Rows, class Upcoming>
 OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Upcoming>& p, const Float16* b, int blocks,
                                           float* sums) {
   constexpr int kBlockVectors = kKeyBlock / kLanes;
-  constexpr int kWide = (Rows * 4 + 4 <= simd::kRegisters ? 4 : 2) / kBlockVectors;
+  constexpr int kWide = (Rows * 4 + std::min(Rows, 4) < simd::kRegisters ? 4 : 2) / kBlockVectors;
   int64_t block = 0;
   for (; block + kWide <= blocks; block += kWide) {
     multiply_tile<Rows, kWide * kBlockVectors>(p, b + block * p.b_block_stride,

@@ -216,7 +216,7 @@ void multiply_block(const uint8_t* rows, int64_t stride, const Span* spans, int6
     F32 totals[4] = {};
     const F32* scales = staged.scales + first / 4 * pitch_of(count);
     // The next four rows, as one run.
-    uintptr_t upcoming = reinterpret_cast<uintptr_t>(rows) + 4 * stride + turns.lead();
+    uintptr_t upcoming = reinterpret_cast<uintptr_t>(rows) + 4 * stride;
     for (const Span* span = spans; span != spans + count; ++span, ++scales) {
       OPKILN_UNROLL
       for (int line = 0; line < kSegments; ++line) {
