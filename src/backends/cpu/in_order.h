@@ -19,6 +19,17 @@ OPKILN_ALWAYS_INLINE Vector fma_in_order(Vector a, Vector b, Vector sum) {
 #endif
 }
 
+// The same for one value in every lane. AVX-512 spreads it as part of the instruction, and a core
+// that shares its time with another thread is short of instructions before it is short of ports.
+OPKILN_ALWAYS_INLINE simd::F32 fma_in_order(simd::F32 a, const float& b, simd::F32 sum) {
+#if defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(b));
+  return sum;
+#else
+  return fma_in_order(a, simd::splat(b), sum);
+#endif
+}
+
 // Asks for the line at `address` once `value` is known. Left alone, the compiler bunches requests
 // together, and memory is a tenth slower for bursts than for a steady pace.
 template <class Vector>

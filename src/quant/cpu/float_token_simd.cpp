@@ -35,7 +35,6 @@ struct FloatDots {
     for (int index = 0; index < kTileColumns; ++index) {
       const int column = Codes::column_at(index);
       const int step = column * Steps / kTileColumns;
-      const F32 value = simd::splat(steps[step].values[column]);
       OPKILN_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         F32 codes = Codes::codes_at(tile + v * kLanes, index);
@@ -43,7 +42,7 @@ struct FloatDots {
           prefetch_after(codes, upcoming(index * Bits / kTileColumns));
         }
         F32& sum = chains[step][v][index % kChains];
-        sum = fma_in_order(codes, value, sum);
+        sum = fma_in_order(codes, steps[step].values[column], sum);
       }
     }
     OPKILN_UNROLL
