@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <type_traits>
 
 #include "backends/cpu/in_order.h"
 #include "quant/cpu/token_loop.h"
@@ -12,14 +13,14 @@ using cpu::OPKILN_SIMD::prefetch_after;
 
 // Each code goes to the sum of its own step, so groups of 16 cost no second pass.
 template <int Bits, int Steps>
-struct FloatDots {
+struct ProductDots {
   using Codes = Format<Bits, false>;
   // An FMA takes four cycles, so a tile needs several independent sums.
   static constexpr int kChains = std::max(4 / (Steps * kTileVectors), 1);
 
   const FloatStep* x;
 
-  explicit FloatDots(const FloatStep* x) : x(x) {}
+  explicit ProductDots(const FloatStep* x) : x(x) {}
 
   OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      F32 (&dots)[Steps][kTileVectors]) const {
@@ -52,6 +53,67 @@ struct FloatDots {
     }
   }
 };
+
+#if defined(__AVX512F__)
+
+// Under 4 bits a nibble holds parts of several codes. What it adds to a sum is looked up whole, in
+// a table that the streams share.
+template <int Bits, int Steps>
+struct TableDots {
+  static constexpr int kChains = 2;
+  static constexpr int kNibbles = cpu::OPKILN_SIMD::kNibbles;
+
+  F32 tables[Bits][kNibbles];
+  const FloatStep* x;
+
+  explicit TableDots(const FloatStep* x) : x(x) {
+    OPKILN_UNROLL
+    for (int low = 0; low < Bits; low += 2) {
+      OPKILN_UNROLL
+      for (int column = 0; column < kTileColumns; ++column) {
+        const BitPosition at = locate(Bits, low, column);
+        const I32 part = simd::lane_numbers() >> at.bit % 4 & ((1 << plane_width(Bits, low)) - 1);
+        const F32 codes = simd::to_float(part << low);
+        const F32 value = simd::splat(x[column * Steps / kTileColumns].values[column]);
+        F32& table = tables[at.line][at.bit / 4];
+        table = at.bit % 4 == 0 ? codes * value : simd::fma(codes, value, table);
+      }
+    }
+  }
+
+  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
+                                     F32 (&dots)[Steps][kTileVectors]) const {
+    F32 chains[Steps][kChains];
+    OPKILN_UNROLL
+    for (int line = 0; line < Bits; ++line) {
+      U32 words = simd::load(tile + line * kTileRows);
+      prefetch_after(words, upcoming(line));
+      OPKILN_UNROLL
+      for (int nibble = 0; nibble < kNibbles; ++nibble) {
+        const int step = column_of(0, nibble) * Steps / kTileColumns;
+        const F32 term =
+            _mm512_permutexvar_ps(bit_cast<__m512i>(words >> 4 * nibble), tables[line][nibble]);
+        F32& sum = chains[step][nibble % kChains];
+        sum = line == 0 && nibble < Steps * kChains ? term : sum + term;
+        simd::pin(sum);
+      }
+    }
+    OPKILN_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+      dots[step][0] = chains[step][0] + chains[step][1] + x[step].start;
+    }
+  }
+};
+
+template <int Bits, int Steps>
+using FloatDots = std::conditional_t<(Bits < 4), TableDots<Bits, Steps>, ProductDots<Bits, Steps>>;
+
+#else
+
+template <int Bits, int Steps>
+using FloatDots = ProductDots<Bits, Steps>;
+
+#endif
 
 }  // namespace
 

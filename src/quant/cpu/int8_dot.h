@@ -25,6 +25,12 @@ OPKILN_ALWAYS_INLINE int32_t start_of(const Int8Step& step) {
 
 inline constexpr int kPanelVectors = 3;
 
+// As an intrinsic, GCC 12 copies the sum to another register and back around each use.
+OPKILN_ALWAYS_INLINE I32 add_dots(I32 sum, U32 codes, const int32_t& quad) {
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(quad));
+  return sum;
+}
+
 template <int Bits>
 struct Dot {
   static constexpr int kClass = 8;
@@ -58,11 +64,8 @@ struct Dot {
         OPKILN_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           if (quad == 0) sums[t][v] = simd::splat(start_of<Starts>(step));
-          // As an intrinsic, GCC 12 copies the sum to another register and back around each use.
           if constexpr (Vectors == 1) {
-            asm("vpdpbusd %2%{1to16%}, %1, %0"
-                : "+v"(sums[t][v])
-                : "v"(codes[v]), "m"(step.quads[quad]));
+            sums[t][v] = add_dots(sums[t][v], codes[v], step.quads[quad]);
           } else {
             asm("vpdpbusd %2, %1, %0" : "+v"(sums[t][v]) : "v"(codes[v]), "v"(values));
           }

@@ -12,6 +12,9 @@ struct Int8Dots {
 
   OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      F32 (&dots)[Steps][kTileVectors]) const {
+#if defined(__AVX512VNNI__)
+    if constexpr (Bits <= 4) return multiply_in_place(tile, upcoming, dots);
+#endif
     OPKILN_UNROLL
     for (int step = 0; step < Steps; ++step) {
       I32 sums[1][kTileVectors];
@@ -25,6 +28,33 @@ struct Int8Dots {
       for (int v = 0; v < kTileVectors; ++v) dots[step][v] = simd::to_float(sums[0][v]);
     }
   }
+
+#if defined(__AVX512VNNI__)
+  // The high nibbles are multiplied where they lie, and their sum is shifted down once.
+  OPKILN_ALWAYS_INLINE void multiply_in_place(const uint32_t* tile, const Upcoming& upcoming,
+                                              F32 (&dots)[Steps][kTileVectors]) const {
+    I32 sums[Steps][2] = {};
+    OPKILN_UNROLL
+    for (int step = 0; step < Steps; ++step) sums[step][0] = simd::splat(x[step].start);
+    OPKILN_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      U32 line = unmasked_nibble_line<Bits>(tile, j);
+      if (j < Bits) cpu::OPKILN_SIMD::prefetch_after(line, upcoming(j));
+      OPKILN_UNROLL
+      for (int high = 0; high < 2; ++high) {
+        const U32 codes = line & 0x01010101U * ((1U << Bits) - 1) << 4 * high;
+        OPKILN_UNROLL
+        for (int step = 0; step < Steps; ++step) {
+          sums[step][high] = add_dots(sums[step][high], codes, x[step].quads[j + 4 * high]);
+        }
+      }
+    }
+    OPKILN_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+      dots[step][0] = simd::to_float(sums[step][0] + (sums[step][1] >> 4));
+    }
+  }
+#endif
 };
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)

@@ -36,6 +36,26 @@ OPKILN_ALWAYS_INLINE U32 nibble_line(const uint32_t* words, int j) {
   }
 }
 
+#if defined(__AVX512F__)
+OPKILN_ALWAYS_INLINE U32 select_bits(uint32_t mask, U32 where_set, U32 elsewhere) {
+  return bit_cast<U32>(
+      _mm512_ternarylogic_epi32(bit_cast<__m512i>(elsewhere), bit_cast<__m512i>(where_set),
+                                _mm512_set1_epi32(static_cast<int32_t>(mask)), 0xd8));
+}
+
+// As nibble_line, in fewer instructions, with anything in each nibble's bits above Width.
+template <int Width>
+OPKILN_ALWAYS_INLINE U32 unmasked_nibble_line(const uint32_t* words, int j) {
+  if constexpr (Width == 3) {
+    const U32 one = simd::load(words + 2 * kTileRows);
+    return select_bits(0x33333333U, unmasked_nibble_line<2>(words, j),
+                       j <= 2 ? one << (2 - j) : one >> 1);
+  } else {
+    return simd::load(words + j * Width / 4 * kTileRows) >> (j * Width % 4);
+  }
+}
+#endif
+
 // `words` points into the first line of a tile. The two quads of a line share most of the work.
 template <int Bits>
 OPKILN_ALWAYS_INLINE U32 unpack_quad(const uint32_t* words, int quad) {
@@ -50,9 +70,7 @@ OPKILN_ALWAYS_INLINE U32 unpack_quad(const uint32_t* words, int quad) {
     const U32 low = nibble_line<4>(words, j);
     const U32 high = nibble_line<Bits - 4>(words + 4 * kTileRows, j);
 #if defined(__AVX512F__)
-    return bit_cast<U32>(_mm512_ternarylogic_epi32(bit_cast<__m512i>(quad < 4 ? high << 4 : high),
-                                                   bit_cast<__m512i>(quad < 4 ? low : low >> 4),
-                                                   _mm512_set1_epi32(kLow), 0xd8));
+    return select_bits(kLow, quad < 4 ? low : low >> 4, quad < 4 ? high << 4 : high);
 #elif defined(__AVX2__)
     // The lines trade nibbles, in six instructions for both quads.
     U32 traded = (low >> 4 ^ high) & kLow;
