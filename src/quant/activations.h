@@ -25,11 +25,12 @@ struct Rounding {
   OPKILN_HOST_DEVICE float apply(float x) const { return scale * (to_int8(x) - zero); }
 };
 
+// Below this, the inverse of a block's scale would overflow.
+inline constexpr float kSmallestPeak = 128 * FLT_MIN;
+
 // "int8": symmetric, for 32 values whose largest magnitude is `peak`.
 OPKILN_HOST_DEVICE inline Rounding block_rounding(float peak) {
-  // Below this, the inverse would overflow.
-  constexpr float kSmallest = 128 * FLT_MIN;
-  return {peak / 127, peak > kSmallest ? 127 / peak : 0, 0};
+  return {peak / 127, peak > kSmallestPeak ? 127 / peak : 0, 0};
 }
 
 // "int8_per_token": torchao's asymmetric rule, for a token whose range is [low, high].

@@ -22,10 +22,22 @@ OPKILN_ALWAYS_INLINE U32 interleave(U32 a, U32 b, std::integer_sequence<int, Lan
 }
 
 // The even or odd lanes of a, then those of b.
-template <int Parity, int... Lane>
-OPKILN_ALWAYS_INLINE simd::F32 every_other(simd::F32 a, simd::F32 b,
-                                           std::integer_sequence<int, Lane...> /*lanes*/) {
+template <int Parity, class Vector, int... Lane>
+OPKILN_ALWAYS_INLINE Vector every_other(Vector a, Vector b,
+                                        std::integer_sequence<int, Lane...> /*lanes*/) {
   return __builtin_shufflevector(a, b, (2 * Lane + Parity)...);
+}
+
+// Lane i combines the lanes of vectors[i], for a third of the cost of reducing each alone.
+template <int Count = kLanes, class Vector, class Combine>
+OPKILN_ALWAYS_INLINE Vector reduce_each(const Vector* vectors, const Combine& combine) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const Vector a = reduce_each<Count / 2>(vectors, combine);
+    const Vector b = reduce_each<Count / 2>(vectors + Count / 2, combine);
+    return combine(every_other<0>(a, b, Lanes{}), every_other<1>(a, b, Lanes{}));
+  }
 }
 
 // The even or odd groups of four lanes of a, then those of b.

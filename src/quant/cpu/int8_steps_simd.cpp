@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <cfloat>
 #include <cstring>
+#include <functional>
+
+#include "backends/cpu/transpose.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
+
+using cpu::OPKILN_SIMD::reduce_each;
 
 constexpr int kBlockVectors = kTileColumns / kLanes;
 constexpr int kHalfVectors = kBlockVectors / 2;
@@ -16,8 +21,8 @@ OPKILN_ALWAYS_INLINE I32 magnitude_bits(F32 values) { return bit_cast<I32>(simd:
 OPKILN_ALWAYS_INLINE float greatest(I32 bits) { return bit_cast<float>(simd::reduce_max(bits)); }
 
 // Quad q holds columns 2q, 2q + 16, 2q + 1 and 2q + 17, which is the two halves interleaved.
-OPKILN_ALWAYS_INLINE void write_step(const I32* low, const I32* high, float scale, int zero_point,
-                                     Int8Step& step) {
+// Returns lanes that add up to the step's values.
+OPKILN_ALWAYS_INLINE I32 write_quads(const I32* low, const I32* high, Int8Step& step) {
   I32 sums = {};
   OPKILN_UNROLL
   for (int v = 0; v < kHalfVectors; ++v) {
@@ -26,10 +31,19 @@ OPKILN_ALWAYS_INLINE void write_step(const I32* low, const I32* high, float scal
     std::memcpy(step.quads + v * kLanes / 2, pairs, sizeof(pairs));
     sums += low[v] + high[v];
   }
-  const int32_t sum = simd::reduce_sum(sums);
-  step.scale = scale;
-  step.start = -zero_point * sum;
-  step.sum = scale * static_cast<float>(sum);
+  return sums;
+}
+
+// Completes steps that have their quads and scales.
+void write_sums(const I32* lanes, int count, int zero_point, Int8Step* steps) {
+  for (int first = 0; first < count; first += kLanes) {
+    int32_t sums[kLanes];
+    simd::store(sums, reduce_each(lanes + first, std::plus<>()));
+    for (int index = first; index < std::min(count, first + kLanes); ++index) {
+      steps[index].start = -zero_point * sums[index - first];
+      steps[index].sum = steps[index].scale * static_cast<float>(sums[index - first]);
+    }
+  }
 }
 
 void join_quads(Int8Step& low, Int8Step& high) {
@@ -47,22 +61,30 @@ void write_slot(const StepWriter& writer, int64_t slot, const Load& load, const 
   const TileMatrix& weights = writer.weights;
   alignas(64) float values[kChunkValues];
   const I32 zeros[kHalfVectors] = {};
+  I32 sums[kChunkSteps] = {};
   for (int64_t chunk = 0; chunk < writer.grid.chunks; ++chunk) {
     const int count = (weights.chunk_steps(chunk) >> weights.step_shift) * kTileColumns;
     const int64_t first = chunk * weights.chunk_columns();
     load(first, count, values);
-    Int8Step* step = writer.grid.at(chunk, slot);
+    Int8Step* const steps = writer.grid.at(chunk, slot);
+    int done = 0;
     for (int k = 0; k < count; k += kTileColumns) {
       I32 rounded[kBlockVectors];
       const float scale = round(values + k, first + k, rounded);
+      const auto write = [&](const I32* low, const I32* high) {
+        steps[done].scale = scale;
+        sums[done] = write_quads(low, high, steps[done]);
+        ++done;
+      };
       if (weights.step_shift == 0) {
-        write_step(rounded, rounded + kHalfVectors, scale, writer.zero_point, *step++);
+        write(rounded, rounded + kHalfVectors);
       } else {
-        write_step(rounded, zeros, scale, writer.zero_point, *step++);
-        write_step(zeros, rounded + kHalfVectors, scale, writer.zero_point, *step++);
-        if (writer.joins_quads) join_quads(step[-2], step[-1]);
+        write(rounded, zeros);
+        write(zeros, rounded + kHalfVectors);
+        if (writer.joins_quads) join_quads(steps[done - 2], steps[done - 1]);
       }
     }
+    write_sums(sums, done, writer.zero_point, steps);
   }
 }
 
@@ -79,29 +101,39 @@ OPKILN_ALWAYS_INLINE I32 unless_padding(I32 values, int64_t column, int64_t colu
 }  // namespace
 
 void StepWriter::round_blocks(int64_t token, int64_t slot) const {
-  // A block's steps all wait for each other, so each is done for a whole chunk before the next.
-  Rounding roundings[kChunkSteps];
+  // This is block_rounding, with a block in each lane.
+  float scales[kChunkSteps];
+  float inverses[kChunkSteps];
+  I32 peaks[kChunkSteps] = {};
   const auto load = [&](int64_t first, int count, float* values) {
     x.load(token, first, count, values);
-    for (int k = 0; k < count; k += kTileColumns) {
-      I32 peak = magnitude_bits(simd::load(values + k));
+    const int blocks = count / kTileColumns;
+    for (int block = 0; block < blocks; ++block) {
+      const float* own = values + block * kTileColumns;
+      I32 peak = magnitude_bits(simd::load(own));
       OPKILN_UNROLL
       for (int v = 1; v < kBlockVectors; ++v) {
-        peak = simd::max(peak, magnitude_bits(simd::load(values + k + v * kLanes)));
+        peak = simd::max(peak, magnitude_bits(simd::load(own + v * kLanes)));
       }
-      const Rounding rounding = block_rounding(greatest(peak));
-      roundings[k / kTileColumns] = rounding;
-      // The scale carries a NaN or an infinity to the output. Other values fit int8 unclamped.
-      if (!(rounding.scale <= FLT_MAX)) std::fill_n(values + k, kTileColumns, 0.0F);
+      peaks[block] = peak;
+    }
+    for (int block = 0; block < blocks; block += kLanes) {
+      const auto peak =
+          bit_cast<F32>(reduce_each(peaks + block, [](I32 a, I32 b) { return simd::max(a, b); }));
+      simd::store(scales + block, peak / 127);
+      simd::store(inverses + block, peak > kSmallestPeak ? 127 / peak : F32{});
     }
   };
   write_slot(*this, slot, load, [&](const float* values, int64_t column, I32* rounded) {
-    const Rounding& rounding = roundings[(column & (weights.chunk_columns() - 1)) / kTileColumns];
+    const int64_t block = (column & (weights.chunk_columns() - 1)) / kTileColumns;
+    // The scale carries a NaN or an infinity to the output. Other values fit int8 unclamped.
+    const bool is_finite = scales[block] <= FLT_MAX;
     OPKILN_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      rounded[v] = simd::round_to_int(simd::load(values + v * kLanes) * rounding.inverse);
+      rounded[v] =
+          is_finite ? simd::round_to_int(simd::load(values + v * kLanes) * inverses[block]) : I32{};
     }
-    return rounding.scale;
+    return scales[block];
   });
 }
 

@@ -131,6 +131,13 @@ OPKILN_ALWAYS_INLINE void read_joined(const Chunk* chunks, StepValues Chunk::*ki
   }
 }
 
+// Nothing has asked for a task's first lines, and the kernel should not wait for them in turn.
+inline void ask_for_start(const Chunk& chunk) {
+  chunk.scales.ask_for_all();
+  chunk.offsets.ask_for_all();
+  prefetch_address(chunk.upcoming, kBytesAhead<2>);
+}
+
 // share_rows for any weights, a chunk at a time. kernel_for(slots) gives the kernel for up to
 // kStreamedTokens.
 template <class Step, class KernelFor, class Finish>
@@ -147,6 +154,7 @@ void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const Fl
     for (int64_t index = 0; index < x.chunks; ++index) {
       for (int stream = 0; stream < count; ++stream) {
         weights.load(streams.first + stream * spacing, index, chunks[stream]);
+        if (streams.start_task && index == 0) ask_for_start(chunks[stream]);
       }
       for (int64_t slot = 0; slot <= last_slot; slot += kStreamedTokens) {
         (slot < last_slot ? widest : last)(weights, chunks, count, x.at(index, slot),

@@ -26,12 +26,17 @@ struct StepValues {
   // `group` is the step, shifted right by the matrix's group_shift.
   OPKILN_ALWAYS_INLINE void read(int64_t step, int64_t group, F32* values) const {
     if (__builtin_expect(stored == nullptr, 0)) return read(converted[step], values);
-    constexpr int kChunkBytes = kChunkSteps * kTileRows * sizeof(Float16);
     cpu::OPKILN_SIMD::prefetch(stored + group * kTileRows, kChunkBytes, 1);
     read(stored + group * kTileRows, values);
   }
 
+  void ask_for_all() const {
+    if (stored != nullptr) cpu::OPKILN_SIMD::prefetch(stored, 0, kChunkBytes);
+  }
+
  private:
+  static constexpr int kChunkBytes = kChunkSteps * kTileRows * sizeof(Float16);
+
   template <class T>
   static OPKILN_ALWAYS_INLINE void read(const T* source, F32* values) {
     OPKILN_UNROLL
