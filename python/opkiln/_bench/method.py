@@ -54,7 +54,7 @@ def memory_reader() -> Pass:
     words = torch.ones(ROTATED_BYTES >> 20, 4096, 64, dtype=torch.int32)
     read = partial(ops._checksum_in_turns, words)
     readers = [Pass(partial(read, *pattern), words.nbytes) for pattern in _READ_PATTERNS]
-    seconds = median_seconds(readers, rounds=5)
+    seconds = median_seconds(readers, rounds=11)
     return readers[seconds.index(min(seconds))]
 
 

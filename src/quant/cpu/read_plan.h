@@ -16,11 +16,11 @@ inline constexpr int kMostStreams = simd::kLanes == 16 ? 8 : 4;
 
 // The streams for a task of `bytes`.
 inline int fitting_streams(int64_t bytes) {
-  // The hardware takes a while to notice each stream.
-  constexpr int64_t kShortestStream = 65536;
+  // The hardware takes a while to notice each stream. A Xeon gains even from short ones.
+  const int64_t shortest = simd::kLanes == 16 && !prefetches_eagerly() ? 8192 : 65536;
   const int fewest = prefetches_eagerly() ? 1 : 2;
   int streams = prefetches_eagerly() ? 4 : kMostStreams;
-  while (streams > fewest && bytes < streams * kShortestStream) streams /= 2;
+  while (streams > fewest && bytes < streams * shortest) streams /= 2;
   return streams;
 }
 
