@@ -64,6 +64,10 @@ PlannedMemory::PlannedMemory(const et::MethodMeta& method) {
       et::Span<et::Span<uint8_t>>(spans_.data(), spans_.size()));
 }
 
+void PlannedMemory::expect_full_use() const {
+  for (const Pages& buffer : buffers_) prefer_huge_pages(buffer.data(), buffer.size());
+}
+
 void* ScratchAllocator::allocate(size_t size, size_t alignment) {
   if (!isPowerOf2(alignment) || size > SIZE_MAX / 8 || alignment > SIZE_MAX / 8) return nullptr;
   const size_t capacity = blocks_.empty() ? 0 : blocks_.back().size();

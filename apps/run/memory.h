@@ -53,6 +53,9 @@ class PlannedMemory {
 
   ::executorch::runtime::HierarchicalAllocator* allocator() { return allocator_.get(); }
 
+  // Gives that up for what is still unused, which is then a little quicker to read.
+  void expect_full_use() const;
+
  private:
   std::vector<Pages> buffers_;
   std::vector<::executorch::runtime::Span<uint8_t>> spans_;

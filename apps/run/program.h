@@ -22,6 +22,11 @@ class Program {
   bool has_method(const std::string& method);
   ::executorch::runtime::MethodMeta load(const std::string& method);
 
+  // Says that most of a loaded method's tensors will be written.
+  void expect_full_use(const std::string& method) {
+    memory_by_method_.at(method).expect_full_use();
+  }
+
   // The outputs last until the next call.
   std::vector<EValue> run(const std::string& method, const std::vector<EValue>& inputs);
 

@@ -1,6 +1,7 @@
 """One model generates alike in PyTorch, in ExecuTorch's Python runtime and in opkiln-run."""
 
 import contextlib
+import copy
 import io
 import json
 import shutil
@@ -137,6 +138,19 @@ def test_the_context_limit_ends_the_text_or_refuses_the_prompt(generate):
     refused = generate("--tokens", ",".join("5" * CONTEXT))
     assert refused.returncode == 1
     assert f"has {CONTEXT} tokens, but the context limit is {CONTEXT}" in refused.stderr
+
+
+@needs_executorch
+def test_a_short_text_takes_little_of_a_large_cache(folder, tmp_path):
+    context = 2**17  # 134 MB.
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, max_position_embeddings=context)
+    peaks = []
+    for size in (CONTEXT, context):
+        path = tmp_path / f"{size}.pte"
+        export_decoder(build_decoder(copy.deepcopy(model), size), path)
+        result = run_runner(path, "--tokens", "1,2,3", "-n", 4, "--json")
+        peaks.append(json.loads(result.stdout)["peak_rss_bytes"])
+    assert peaks[1] < peaks[0] + 40e6
 
 
 @pytest.mark.parametrize(

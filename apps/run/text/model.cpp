@@ -78,6 +78,7 @@ Tokens TextModel::encode(std::string_view prompt, bool raw) {
 
 const float* TextModel::step(const Tokens& tokens, int64_t position) {
   const auto count = static_cast<int64_t>(tokens.size());
+  if (2 * count >= context_) program_.expect_full_use("forward");
   std::vector<EValue> outputs;
   for (int64_t first = 0; first < count; first += max_tokens_) {
     const int64_t place = position + first;
