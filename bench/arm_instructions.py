@@ -8,7 +8,7 @@ OBJECT = "build/arm/CMakeFiles/opkiln_ops_{}.dir/src/quant/cpu/{}_simd.cpp.o"
 MULTIPLY_ADDS = {"sdot": 16, "smmla": 32}
 LOOPS = [
     *(
-        (f"Decode, {bits} bits", "neon", "int8_token", f"multiply_token<{bits}, .*PlainScales>")
+        (f"Decode, {bits} bits", "neon", "int8_token", f"multiply_token<{bits}, .*PlainScales,")
         for bits in range(1, 9)
     ),
     ("Prefill, dotprod", "neon", "int8_panel", "panel_kernel<7, 8, 4, false>"),
