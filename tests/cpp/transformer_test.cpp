@@ -34,6 +34,23 @@ TEST(Swiglu, MatchesTheReference) {
   }
 }
 
+TEST(DenseLinear, MatchesTheReference) {
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const int64_t tokens = pick(random, {0, 1, 1, 1, 2, 8, 9, 19});
+    const int64_t rows = between(random, 0, seed % 2 == 0 ? 9 : 300);
+    const int64_t columns = seed % 5 == 0 ? seed : between(random, 1, 700);
+    Arguments arguments = {
+        {"x", Tensor::uniform(any_float(random), {tokens, columns}, -1, 1, random)},
+        {"weight", Tensor::uniform(any_float(random), {rows, columns}, -1, 1, random)}};
+    if (seed % 3 == 0) {
+      arguments.emplace("bias", Tensor::uniform(any_float(random), {rows}, -1, 1, random));
+    }
+    expect_kernels_match_reference("opkiln::_dense_linear", arguments, 3e-5);
+  }
+}
+
 struct Heads {
   int64_t key_heads;
   int64_t group;

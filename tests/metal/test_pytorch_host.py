@@ -29,10 +29,16 @@ def test_an_op_is_one_dispatch_and_its_shader_is_compiled_once(mps):
         torch.testing.assert_close(result, torch.ops.opkiln._swiglu(x.sin()))
 
 
-def test_only_the_ops_that_pack_or_measure_lack_a_kernel():
+def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
     ops = [op for op in registry.declarations() if op.library == "opkiln"]
     missing = {op.name for op in ops if "mps" not in op.devices}
-    assert missing == {"_checksum", "_checksum_in_turns", "_pack_codes", "_quantize"}
+    assert missing == {
+        "_checksum",
+        "_checksum_in_turns",
+        "_dense_linear",
+        "_pack_codes",
+        "_quantize",
+    }
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -12,7 +12,7 @@ import opkiln
 from opkiln._models.build import export_decoder
 from opkiln._models.llama import fuse
 from opkiln._text.program import TextProgram
-from support import needs_executorch, relative_error, run_runner
+from support import FLOATS, needs_executorch, relative_error, run_runner
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -81,19 +81,45 @@ def test_an_exported_program_matches_transformers(family, tmp_path):
     )
 
 
-@needs_executorch
-@pytest.mark.parametrize(("dtype", "is_traced"), [(torch.float32, True), (torch.float16, False)])
-def test_a_program_with_float_layers(dtype, is_traced, tmp_path):
-    original = tiny_model("qwen2", num_hidden_layers=1)
+@pytest.mark.parametrize("tokens", [(), (3,), (2, 9)])
+@pytest.mark.parametrize("stored", FLOATS)
+def test_the_product_of_float_layers_matches_torch(tokens, stored):
+    x, weight, bias = torch.randn(*tokens, 203), torch.randn(75, 203).to(stored), torch.randn(75)
+    expected = torch.nn.functional.linear(x, weight.float(), bias)
+    assert relative_error(torch.ops.opkiln._dense_linear(x, weight, bias), expected) < 1e-6
+
+
+def with_float_layers(family, stored):
+    """A model whose values fit the dtype `stored`, and its twin."""
+    original = tiny_model(family, num_hidden_layers=1)
+    for parameter in original.parameters():
+        parameter.data = parameter.data.to(stored).float()
     model = copy.deepcopy(original)
     rules = dict.fromkeys(["embed_tokens", "k_proj", "lm_head"])
     opkiln.quantize_(model, activations="float", rules=rules)
-    twin = dequantized_twin(original, model)
+    return model, dequantized_twin(original, model)
+
+
+@pytest.mark.parametrize("stored", FLOATS)
+def test_float_layers_shrink_only_if_no_value_changes(stored):
+    model, twin = with_float_layers("llama3", stored)
+    decoder = fuse(model, 30)
+    assert decoder.head.weight.dtype == stored
+    assert decoder.head.weight.is_set_to(decoder.embedding.weight)
+    assert torch.equal(decoder.head.weight.float(), model.lm_head.weight)
+    assert worst_error(decoder, twin, prompt=20, steps=4) < 3e-3
+
+
+@needs_executorch
+@pytest.mark.parametrize("is_traced", [True, False])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 3e-3), (torch.float16, 2e-2)])
+def test_a_program_with_float_layers(dtype, limit, is_traced, tmp_path):
+    model, twin = with_float_layers("qwen2", torch.float16)
     decoder = fuse(model.to(dtype), 30)
-    assert (decoder.trace is not None) == is_traced
+    assert decoder.trace is not None
+    decoder.trace = decoder.trace if is_traced else None
     export_decoder(decoder, tmp_path / "model.pte")
-    error = worst_error(TextProgram(tmp_path / "model.pte"), twin, prompt=20, steps=4)
-    assert error < (3e-3 if is_traced else 2e-2)
+    assert worst_error(TextProgram(tmp_path / "model.pte"), twin, prompt=20, steps=4) < limit
 
 
 @needs_executorch

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opkiln._models.float_layers import alone
 from opkiln._modules import QuantizedLinear, WeightStore
 from opkiln._weight import TILE_ROWS, join_rows
 
@@ -15,21 +16,6 @@ from opkiln._weight import TILE_ROWS, join_rows
 class _Concatenated(nn.ModuleList):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([layer(x) for layer in self], dim=-1)
-
-
-class _FloatLayer(nn.Module):
-    """ExecuTorch's float linear takes no vector."""
-
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.layer(x) if x.dim() > 1 else self.layer(x.unsqueeze(0))[0]
-
-
-def alone(layer: nn.Module) -> nn.Module:
-    return _FloatLayer(layer) if isinstance(layer, nn.Linear) else layer
 
 
 def _form(layer: QuantizedLinear) -> tuple[Any, ...]:

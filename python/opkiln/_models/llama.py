@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from opkiln._models.decoder import Decoder
-from opkiln._models.fusion import alone, side_by_side
+from opkiln._models.float_layers import alone, embedding_and_head
+from opkiln._models.fusion import side_by_side
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
@@ -95,14 +96,13 @@ class _FusedDecoder(Decoder):
     def __init__(self, model: Any, context: int) -> None:
         super().__init__(context, _MAX_TOKENS[model.device.type], model.device)
         body = model.model
-        self.embedding = body.embed_tokens
+        self.embedding, self.head = embedding_and_head(body.embed_tokens, model.lm_head)
         self.register_buffer("frequencies", _frequencies(body.rotary_emb).to(self.device))
         self.gain = float(body.rotary_emb.attention_scaling)
         self.layers = nn.ModuleList(
             _Layer(layer, model.config, context, self.device) for layer in body.layers
         )
         self.norm = _Norm(body.norm)
-        self.head = alone(model.lm_head)
         if self.device.type == "cpu":
             self._record()
 
@@ -112,7 +112,7 @@ class _FusedDecoder(Decoder):
         for layer in self.layers:
             x, stream = layer(x, stream, angles, position)
         logits = self.head(self.norm(x, stream)[0])
-        return logits if logits.dtype == torch.float32 else logits.float()
+        return logits if logits.dtype == torch.float32 else logits.to(torch.float32)
 
 
 def _frequencies(rotary: Any) -> torch.Tensor:

@@ -19,9 +19,8 @@ _aten = torch.ops.aten
 # The ops of PyTorch that a trace may hold, and their forms that write to a given tensor.
 _OUT_FORMS = {
     _aten.select.int: _aten.select_copy.int_out,
-    _aten.unsqueeze.default: _aten.unsqueeze_copy.out,
     _aten.cat.default: _aten.cat.out,
-    _aten.linear.default: _aten.linear.out,
+    _aten.to.dtype: _aten._to_copy.out,
     _aten.embedding.default: _aten.embedding.out,
 }
 
@@ -45,6 +44,13 @@ class Call:
     @property
     def out_form(self) -> Any:
         return _OUT_FORMS.get(self.op) or self.op.overloadpacket.out
+
+    @property
+    def out_form_args(self) -> list[Any]:
+        """With every default. A cast takes its dtype from the tensor that it writes to."""
+        given = self.args[:1] if self.op is _aten.to.dtype else self.args
+        left = self.out_form._schema.arguments[len(given) : -len(self.results)]
+        return [*given, *(it.default_value for it in left)]
 
     @property
     def operands(self) -> list[Value]:

@@ -98,9 +98,8 @@ class _Method:
         return self._numbers[key]
 
     def add_call(self, call: Call) -> None:
-        declared = call.op._schema.arguments
-        args = [*call.args, *(it.default_value for it in declared[len(call.args) :])]
-        numbers = [self.number_of(arg, it.is_write) for arg, it in zip(args, declared, strict=True)]
+        given = zip(call.out_form_args, call.out_form._schema.arguments, strict=False)
+        numbers = [self.number_of(arg, declared.is_write) for arg, declared in given]
         numbers += map(self.number_of, call.results)
         # One more slot receives what the kernel returns, which is its outputs again.
         numbers.append(numbers[-1] if len(call.results) == 1 else self.number_of(call.results))
