@@ -118,6 +118,13 @@ def test_a_cuda_graph_picks_the_likeliest_tokens(folder):
     assert shortfall.max() < 0.5 * logits.std()
 
 
+def test_the_prompt_may_stand_before_or_after_the_flags(generate):
+    expected = facts_of(generate("-n", 3, "--json", "--prompt", PROMPT))
+    assert facts_of(generate(PROMPT, "-n", 3, "--json")) == expected
+    assert facts_of(generate("-n", 3, PROMPT, "--json")) == expected
+    assert facts_of(generate("-n", 3, "--json", "--", PROMPT)) == expected
+
+
 def test_a_stop_token_ends_the_streamed_text(generate):
     whole = facts_of(generate(PROMPT, "--ignore-stop", "--json"))["tokens"]
     stopped = facts_of(generate(PROMPT, "--json"))

@@ -48,7 +48,8 @@ def add_parser(subcommands: Any) -> None:
     parser = subcommands.add_parser("generate", help="stream a language model's answer")
     add = parser.add_argument
     add("model", help="a Hugging Face id, a folder or a GGUF file; or a .pte, for ExecuTorch")
-    add("text", nargs="?", metavar="PROMPT", help="default: standard input")
+    # With nargs="?", argparse would take it to be missing as soon as a flag follows the model.
+    add("text", metavar="[PROMPT]", help="default: standard input").required = False
     add("-p", "--prompt", help="the same as PROMPT")
     add("--tokens", type=_token_ids, metavar="1,2,3", help="token ids in place of a prompt")
     add("--raw", action="store_true", help="continue the text, with no chat template")
