@@ -28,7 +28,7 @@ COLUMNS = (
 
 
 def rounds(shape: str, folder: Path) -> Iterator[tuple[float, ...]]:
-    """Each round's COLUMNS. The runs and the read take turns, so a busy machine slows them alike."""
+    """Each round's COLUMNS. Runs and reads take turns, so a busy machine slows them alike."""
     program = own_program(shape, {"bits": 4}, LONG + NEW_TOKENS, folder / "model.pte")
     generate = runner(program.path, THREADS, "--profile")
     added_bytes = program.cache_bytes_per_token * (LONG - SHORT)
