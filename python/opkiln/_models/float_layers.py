@@ -48,7 +48,7 @@ class _Embedding(nn.Module):
         return rows if rows.dtype == self.dtype else rows.to(self.dtype)
 
 
-def _is_plain(layer: Any, kind: type) -> bool:
+def _is_plain(layer: Any, kind: type[nn.Linear | nn.Embedding]) -> bool:
     """A subclass may compute something else."""
     return type(layer) is kind and layer.weight.is_cpu
 
