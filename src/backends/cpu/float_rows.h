@@ -9,6 +9,15 @@
 
 namespace opkiln::cpu::OPKILN_SIMD {
 
+// Takes a line for writing. A store that has to wait for one holds up all later stores.
+OPKILN_ALWAYS_INLINE void take_line(const void* place) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %a0" : : "p"(place));
+#else
+  __builtin_prefetch(place, 1);
+#endif
+}
+
 // A contiguous matrix of one of kFloats. With `order`, column i is kept at order[i].
 struct FloatRows {
   void* data;
@@ -30,14 +39,8 @@ struct FloatRows {
   // Columns past the end of the row are dropped.
   void store(int64_t row, int64_t column, int64_t count, const float* values) const;
 
-  // Takes a line for writing. A store that has to wait for one holds up all later stores.
   void expect_store(int64_t row, int64_t column) const {
-    const char* place = static_cast<char*>(data) + (row * columns + column) * size_of(dtype);
-#if defined(__x86_64__)
-    asm volatile("prefetchw %a0" : : "p"(place));
-#else
-    __builtin_prefetch(place, 1);
-#endif
+    take_line(static_cast<char*>(data) + (row * columns + column) * size_of(dtype));
   }
 };
 

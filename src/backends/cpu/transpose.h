@@ -28,23 +28,30 @@ OPKILN_ALWAYS_INLINE Vector every_other(Vector a, Vector b,
   return __builtin_shufflevector(a, b, (2 * Lane + Parity)...);
 }
 
-// Lane i combines the lanes of vectors[i], for a third of the cost of reducing each alone.
-template <int Count = kLanes, class Vector, class Combine>
-OPKILN_ALWAYS_INLINE Vector reduce_each(const Vector* vectors, const Combine& combine) {
-  if constexpr (Count == 1) {
-    return *vectors;
-  } else {
-    const Vector a = reduce_each<Count / 2>(vectors, combine);
-    const Vector b = reduce_each<Count / 2>(vectors + Count / 2, combine);
-    return combine(every_other<0>(a, b, Lanes{}), every_other<1>(a, b, Lanes{}));
-  }
-}
-
 // The even or odd groups of four lanes of a, then those of b.
 template <int Parity, int... Lane>
 OPKILN_ALWAYS_INLINE U32 alternate_groups(U32 a, U32 b,
                                           std::integer_sequence<int, Lane...> /*lanes*/) {
   return __builtin_shufflevector(a, b, (Lane / 4 * 8 + 4 * Parity + Lane % 4)...);
+}
+
+// Lane i combines the lanes of vectors[i], for a third of the cost of reducing each alone. Most of
+// the shuffles stay within four lanes, where they are cheapest.
+template <int Count = kLanes, class Vector, class Combine>
+OPKILN_ALWAYS_INLINE Vector reduce_each(const Vector* vectors, const Combine& combine) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const auto a = bit_cast<U32>(reduce_each<Count / 2>(vectors, combine));
+    const auto b = bit_cast<U32>(reduce_each<Count / 2>(vectors + Count / 2, combine));
+    if constexpr (Count <= 4) {
+      return combine(bit_cast<Vector>(interleave<Count / 2, 0>(a, b, Lanes{})),
+                     bit_cast<Vector>(interleave<Count / 2, 1>(a, b, Lanes{})));
+    } else {
+      return combine(bit_cast<Vector>(alternate_groups<0>(a, b, Lanes{})),
+                     bit_cast<Vector>(alternate_groups<1>(a, b, Lanes{})));
+    }
+  }
 }
 
 // Transposes the square of words that each four lanes of four vectors make.

@@ -11,10 +11,24 @@ namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
 using cpu::OPKILN_SIMD::reduce_each;
+using cpu::OPKILN_SIMD::take_line;
 
 constexpr int kBlockVectors = kTileColumns / kLanes;
 constexpr int kHalfVectors = kBlockVectors / 2;
 constexpr int kChunkValues = kChunkSteps * kTileColumns;
+
+// A vector for each step of a chunk. A last chunk's spare ones are reduced too, and then ignored.
+struct Partials {
+  I32 lanes[kChunkSteps];
+
+  // With `= {}`, GCC uses a string instruction that waits for every store before it.
+  Partials() {
+    I32 zero = {};
+    simd::pin(zero);
+    OPKILN_UNROLL
+    for (int step = 0; step < kChunkSteps; ++step) lanes[step] = zero;
+  }
+};
 
 // As integers, magnitudes keep their order and NaN is the greatest, so a maximum can't lose it.
 OPKILN_ALWAYS_INLINE I32 magnitude_bits(F32 values) { return bit_cast<I32>(simd::abs(values)); }
@@ -61,19 +75,21 @@ void write_slot(const StepWriter& writer, int64_t slot, const Load& load, const 
   const TileMatrix& weights = writer.weights;
   alignas(64) float values[kChunkValues];
   const I32 zeros[kHalfVectors] = {};
-  I32 sums[kChunkSteps] = {};
+  Partials sums;
   for (int64_t chunk = 0; chunk < writer.grid.chunks; ++chunk) {
     const int count = (weights.chunk_steps(chunk) >> weights.step_shift) * kTileColumns;
     const int64_t first = chunk * weights.chunk_columns();
-    load(first, count, values);
     Int8Step* const steps = writer.grid.at(chunk, slot);
+    // Other cores read these lines in the last product.
+    for (int step = 0; step < weights.chunk_steps(chunk); ++step) take_line(&steps[step].sum);
+    load(first, count, values);
     int done = 0;
     for (int k = 0; k < count; k += kTileColumns) {
       I32 rounded[kBlockVectors];
       const float scale = round(values + k, first + k, rounded);
       const auto write = [&](const I32* low, const I32* high) {
         steps[done].scale = scale;
-        sums[done] = write_quads(low, high, steps[done]);
+        sums.lanes[done] = write_quads(low, high, steps[done]);
         ++done;
       };
       if (weights.step_shift == 0) {
@@ -84,7 +100,7 @@ void write_slot(const StepWriter& writer, int64_t slot, const Load& load, const 
         if (writer.joins_quads) join_quads(steps[done - 2], steps[done - 1]);
       }
     }
-    write_sums(sums, done, writer.zero_point, steps);
+    write_sums(sums.lanes, done, writer.zero_point, steps);
   }
 }
 
@@ -104,7 +120,7 @@ void StepWriter::round_blocks(int64_t token, int64_t slot) const {
   // This is block_rounding, with a block in each lane.
   float scales[kChunkSteps];
   float inverses[kChunkSteps];
-  I32 peaks[kChunkSteps] = {};
+  Partials peaks;
   const auto load = [&](int64_t first, int count, float* values) {
     x.load(token, first, count, values);
     const int blocks = count / kTileColumns;
@@ -115,11 +131,11 @@ void StepWriter::round_blocks(int64_t token, int64_t slot) const {
       for (int v = 1; v < kBlockVectors; ++v) {
         peak = simd::max(peak, magnitude_bits(simd::load(own + v * kLanes)));
       }
-      peaks[block] = peak;
+      peaks.lanes[block] = peak;
     }
     for (int block = 0; block < blocks; block += kLanes) {
-      const auto peak =
-          bit_cast<F32>(reduce_each(peaks + block, [](I32 a, I32 b) { return simd::max(a, b); }));
+      const auto peak = bit_cast<F32>(
+          reduce_each(peaks.lanes + block, [](I32 a, I32 b) { return simd::max(a, b); }));
       simd::store(scales + block, peak / 127);
       simd::store(inverses + block, peak > kSmallestPeak ? 127 / peak : F32{});
     }
