@@ -207,6 +207,12 @@ def row_blocks(rows: int, columns: int) -> list[slice]:
     return [slice(first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
 
 
+def fits_exactly(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast to ``dtype`` would change no value. It takes little memory."""
+    blocks = tensor.reshape(-1).split(_BLOCK_VALUES)
+    return all(block.to(dtype).to(block.dtype).equal(block) for block in blocks)
+
+
 def join_rows(parts: Sequence[PackedWeight]) -> PackedWeight:
     """The parts must be of one form, and all but the last must be whole tiles."""
     if len(parts) == 1:

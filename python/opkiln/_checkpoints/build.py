@@ -25,7 +25,7 @@ from opkiln._quantize import (
     teach_to_save,
 )
 from opkiln._rules import Policy, Scheme
-from opkiln._weight import PackedWeight, row_blocks
+from opkiln._weight import PackedWeight, fits_exactly, row_blocks
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _OLDER_KEYS = ("rope_theta", "rope_scaling", "torch_dtype")
@@ -100,8 +100,7 @@ def _choose_dtype(tensors: Iterable[Dense]) -> torch.dtype:
     if len(dtypes) != 1 or (narrow := dtypes.pop()).itemsize != 2:
         return torch.float32
     others = (tensor.read() for tensor in floats if tensor.dtype != narrow)
-    is_exact = all(torch.equal(tensor.to(narrow).to(tensor.dtype), tensor) for tensor in others)
-    return narrow if is_exact else torch.float32
+    return narrow if all(fits_exactly(tensor, narrow) for tensor in others) else torch.float32
 
 
 def _read_as(tensor: Dense, dtype: torch.dtype) -> torch.Tensor:

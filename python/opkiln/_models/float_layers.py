@@ -11,8 +11,7 @@ from torch import nn
 
 from opkiln._ops import ops
 from opkiln._ops.calls import call
-
-_VALUES_COMPARED_AT_ONCE = 2**20
+from opkiln._weight import fits_exactly
 
 _dense_linear = ops._dense_linear.default
 
@@ -20,9 +19,8 @@ _dense_linear = ops._dense_linear.default
 def _narrowed(weight: torch.Tensor) -> torch.Tensor:
     weight = weight.detach().contiguous()
     if weight.dtype == torch.float32:
-        pieces = weight.view(-1).split(_VALUES_COMPARED_AT_ONCE)
         for dtype in (torch.bfloat16, torch.float16):
-            if all(piece.to(dtype).float().equal(piece) for piece in pieces):
+            if fits_exactly(weight, dtype):
                 return weight.to(dtype)
     return weight
 

@@ -112,7 +112,7 @@ class _FusedDecoder(Decoder):
         for layer in self.layers:
             x, stream = layer(x, stream, angles, position)
         logits = self.head(self.norm(x, stream)[0])
-        return logits if logits.dtype == torch.float32 else logits.to(torch.float32)
+        return logits if logits.dtype == torch.float32 else logits.float()
 
 
 def _frequencies(rotary: Any) -> torch.Tensor:

@@ -46,13 +46,6 @@ class Call:
         return _OUT_FORMS.get(self.op) or self.op.overloadpacket.out
 
     @property
-    def out_form_args(self) -> list[Any]:
-        """With every default. A cast takes its dtype from the tensor that it writes to."""
-        given = self.args[:1] if self.op is _aten.to.dtype else self.args
-        left = self.out_form._schema.arguments[len(given) : -len(self.results)]
-        return [*given, *(it.default_value for it in left)]
-
-    @property
     def operands(self) -> list[Value]:
         return [arg for arg in pytree.tree_leaves(self.args) if isinstance(arg, Value)]
 

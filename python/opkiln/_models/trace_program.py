@@ -98,8 +98,11 @@ class _Method:
         return self._numbers[key]
 
     def add_call(self, call: Call) -> None:
-        given = zip(call.out_form_args, call.out_form._schema.arguments, strict=False)
-        numbers = [self.number_of(arg, declared.is_write) for arg, declared in given]
+        declared = call.out_form._schema.arguments[: -len(call.results)]
+        # A cast takes its dtype from the tensor that it writes to.
+        given = call.args[:1] if call.op is torch.ops.aten.to.dtype else call.args
+        args = [*given, *(it.default_value for it in declared[len(given) :])]
+        numbers = [self.number_of(arg, it.is_write) for arg, it in zip(args, declared, strict=True)]
         numbers += map(self.number_of, call.results)
         # One more slot receives what the kernel returns, which is its outputs again.
         numbers.append(numbers[-1] if len(call.results) == 1 else self.number_of(call.results))

@@ -22,9 +22,9 @@ OPKILN_ALWAYS_INLINE U32 interleave(U32 a, U32 b, std::integer_sequence<int, Lan
 }
 
 // The even or odd lanes of a, then those of b.
-template <int Parity, class Vector, int... Lane>
-OPKILN_ALWAYS_INLINE Vector every_other(Vector a, Vector b,
-                                        std::integer_sequence<int, Lane...> /*lanes*/) {
+template <int Parity, int... Lane>
+OPKILN_ALWAYS_INLINE simd::F32 every_other(simd::F32 a, simd::F32 b,
+                                           std::integer_sequence<int, Lane...> /*lanes*/) {
   return __builtin_shufflevector(a, b, (2 * Lane + Parity)...);
 }
 
