@@ -7,6 +7,7 @@ import torch
 import transformers
 from checkpoint_support import DATA, TOKENS, assert_matches_record
 from safetensors.torch import load_file
+from torch import nn
 
 import opkiln
 from opkiln._cli import main
@@ -14,6 +15,7 @@ from opkiln._ops import registry
 from support import needs_executorch, relative_error, run_runner
 
 PROGRAM = DATA / "text_v1.pte"
+EXPECTED = load_file(DATA / "v1.expected")
 
 
 def test_schemas_never_change():
@@ -47,3 +49,59 @@ def test_a_programs_tokenizer_and_chat_template_work_in_both_runners(capsys):
     for printed in (capsys.readouterr().out, run_runner(*arguments).stdout):
         answer = json.loads(printed)
         assert (answer["prompt"], answer["text"]) == ([0, 4, 2, 6, 30, 1, 0], "....")
+
+
+def assert_gives(name, found):
+    assert relative_error(found, EXPECTED[name]) < 1e-5, name
+
+
+def test_a_saved_model_whose_tied_embedding_stayed_in_float():
+    for opener in (opkiln.load_model, transformers.AutoModelForCausalLM.from_pretrained):
+        assert_gives("saved_gemma_v1", opener(DATA / "saved_gemma_v1")(TOKENS).logits)
+
+
+def test_a_state_dict():
+    hidden = (nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 64, bias=False))
+    layers = nn.Sequential(nn.Embedding(40, 64), *hidden, nn.Linear(64, 40))
+    layers[4].weight = layers[0].weight
+    rules = {"1": {"bits": 3, "symmetric": False}, "3": {"bits": 8, "group_size": None}}
+    opkiln.quantize_(layers, activations="float", rules=rules)
+    layers.load_state_dict(torch.load(DATA / "state_dict_v1.pt"))
+    assert_gives("layers", layers(TOKENS))
+
+
+def test_pickled_modules(tmp_path):
+    stored, x = torch.load(DATA / "modules_v1.pt", weights_only=False), EXPECTED["x"]
+    assert_gives("layers", stored["layers"](TOKENS))
+    assert_gives("aqlm", stored["aqlm"](x))
+    assert_gives("weight", stored["weight"].dequantize())
+    assert_gives("linear", stored["linear"](x))
+    assert_gives("embedding", stored["embedding"](TOKENS % 24))
+    assert_gives("llama", stored["llama"](TOKENS).logits)
+    assert "quantized 4 of 4 layers" in str(stored["report"])
+    assert "Quantized" in repr(stored["layers"]) + repr(stored["embedding"])
+    assert isinstance(stored["roi_align"], opkiln.vision.RoIAlign)
+    opkiln.save_model(stored["llama"], tmp_path)
+    assert_gives("llama", opkiln.load_model(tmp_path)(TOKENS).logits)
+
+
+@needs_executorch
+def test_a_program_on_tensors():
+    program = opkiln.load_program(DATA / "tensor_v1.pte")
+    outputs = program(EXPECTED["x"], TOKENS, EXPECTED["boxes"])
+    assert len(outputs) == 9
+    for index, output in enumerate(outputs):
+        assert_gives(f"tensor_v1.{index}", output)
+
+
+@needs_executorch
+@pytest.mark.parametrize("name", ["text_float_v1", "text_gpt2_v1"])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("greedy", []), ("seeded", ["--top-p", "0.9", "--seed", "7"])]
+)
+def test_a_text_program_gives_its_old_tokens_in_both_runners(name, kind, options, capsys):
+    prompt = ["--tokens", ",".join(map(str, TOKENS[0].tolist())), "-n", "12", "--ignore-stop"]
+    arguments = [str(DATA / f"{name}.pte"), *prompt, *options, "--json"]
+    assert main(["generate", *arguments]) == 0
+    for printed in (capsys.readouterr().out, run_runner(*arguments).stdout):
+        assert json.loads(printed)["tokens"] == EXPECTED[f"{name}.{kind}"].tolist()
