@@ -42,7 +42,7 @@ target_include_directories(opkiln_core PUBLIC src)
 target_link_libraries(opkiln_core PUBLIC opkiln::headers)
 
 # A glob, so that a new op edits nothing outside its folder.
-file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS src/backends/*.cpp src/ops/*.cpp src/quant/*.cpp
+file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS src/kernels/*.cpp src/ops/*.cpp src/quant/*.cpp
                                                src/ops/*.metal)
 if(CMAKE_CUDA_COMPILER_LOADED)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu)
@@ -59,6 +59,7 @@ endif()
 if(OPKILN_EXECUTORCH)
   add_subdirectory(src/runtimes/executorch)
   if(OPKILN_RUNNER)
+    add_subdirectory(src/text)
     add_subdirectory(apps/run)
   endif()
 endif()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import opkiln
+from opkiln._base.progress import working_on
 from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli._common import hide_import_notices
 from opkiln._models.build import build_decoder, export_decoder
@@ -15,7 +16,6 @@ from opkiln._text.codec import Codec, tokenizer_json
 from opkiln._text.constants import stop_tokens, text_constants
 from opkiln._text.generation import Stepper, generate
 from opkiln._text.program import TextProgram
-from opkiln._text.progress import working_on
 from opkiln._text.template import chat_template, raw_template
 
 # The first that can be had, and a prompt that suits it.

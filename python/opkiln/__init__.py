@@ -1,19 +1,19 @@
 """Fast custom kernels for PyTorch and ExecuTorch. Importing this registers ``torch.ops.opkiln``."""
 
 from opkiln import _integrations, passes, testing, vision
-from opkiln._aqlm import AqlmLinear, aqlm_linear, swap_aqlm_
 from opkiln._checkpoints.loading import load_model
 from opkiln._checkpoints.saving import save_model
-from opkiln._elementwise import erfinv
 from opkiln._executorch.export import export
 from opkiln._executorch.program import Program, load_program
-from opkiln._functional import embedding, int4mv, linear
 from opkiln._kit import load, load_library
-from opkiln._modules import QuantizedEmbedding, QuantizedLinear
-from opkiln._parallel import tensor_parallel_
-from opkiln._quantize import LayerReport, Report, quantize_
+from opkiln._ops.elementwise import erfinv
+from opkiln._quant.aqlm import AqlmLinear, aqlm_linear, swap_aqlm_
+from opkiln._quant.functional import embedding, int4mv, linear
+from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
+from opkiln._quant.model import LayerReport, Report, quantize_
+from opkiln._quant.parallel import tensor_parallel_
+from opkiln._quant.weight import PackedWeight, pack_weight, quantize_weight
 from opkiln._version import __version__
-from opkiln._weight import PackedWeight, pack_weight, quantize_weight
 
 __all__ = [
     "AqlmLinear",

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <string>
 
-#include "backends/cpu/blocking.h"
+#include "kernels/cpu/blocking.h"
 #include "support/harness.h"
 #include "support/weights.h"
 

@@ -155,7 +155,7 @@ def test_versions_agree_wherever_they_are_stated():
 
 
 def test_built_in_ops_use_only_public_headers_and_their_own():
-    folders = [ROOT / "src" / name for name in ("ops", "quant", "backends")]
+    folders = [ROOT / "src" / name for name in ("ops", "quant", "kernels")]
     sources = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
     included = {it for path in sources for it in re.findall(r'#include "(\w+)/', path.read_text())}
-    assert included == {"opkiln", "ops", "quant", "backends"}
+    assert included == {"opkiln", "ops", "quant", "kernels"}

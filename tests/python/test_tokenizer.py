@@ -12,8 +12,8 @@ from tokenizers import Regex, Tokenizer, normalizers
 from tokenizers import pre_tokenizers as splitters
 
 from opkiln._text.codec import Codec, TextStream
+from opkiln._text.compile.vocabulary import tokenizer_tables
 from opkiln._text.template import Template
-from opkiln._text.vocabulary import tokenizer_tables
 from support import BUILD
 
 TOKENIZE = BUILD / "tests" / "cpp" / "tokenize"

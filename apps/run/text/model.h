@@ -10,6 +10,8 @@
 
 namespace opkiln::run {
 
+using namespace opkiln::text;
+
 // A language model that `opkiln export` wrote. Every failure is a std::runtime_error.
 class TextModel {
  public:

@@ -9,6 +9,8 @@
 
 namespace opkiln::run {
 
+using namespace opkiln::text;
+
 // Prefill ends with the first new token. Each later one, or a stop token, is a decode step.
 struct Generation {
   Tokens prompt;

@@ -12,8 +12,8 @@ from opkiln._bench.method import Engine, Pass, copies_for, each_of
 from opkiln._executorch.export import export, quiet_dependencies
 from opkiln._executorch.program import load_program
 from opkiln._executorch.threads import set_executorch_threads
-from opkiln._functional import int4mv, linear
-from opkiln._weight import PackedWeight
+from opkiln._quant.functional import int4mv, linear
+from opkiln._quant.weight import PackedWeight
 
 _MOST_TOKENS = 4096
 

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from opkiln._bench import engines, ggml
 from opkiln._bench.method import Engine, median_seconds, memory_reader
-from opkiln._weight import quantize_weight
+from opkiln._quant.weight import quantize_weight
 
 PEERS = ("ggml", "xnnpack", "torch")
 

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from opkiln._base.files import user_cache
+from opkiln._base.progress import working_on
 from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._executorch.export import quiet_dependencies
-from opkiln._files import user_cache
 from opkiln._models import shapes
 from opkiln._models.build import build_decoder, export_decoder
-from opkiln._modules import QuantizedEmbedding, QuantizedLinear
-from opkiln._rules import Policy
-from opkiln._text.progress import working_on
+from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
+from opkiln._quant.rules import Policy
 
 GGUF_TYPES = {4: "Q4_0", 5: "Q5_0", 8: "Q8_0"}
 

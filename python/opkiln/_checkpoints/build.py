@@ -10,12 +10,12 @@ import torch
 import transformers
 from torch import nn
 
-from opkiln._aqlm import AqlmLinear
 from opkiln._checkpoints.contents import Aqlm, Contents, Dense, Layer, Packed
 from opkiln._checkpoints.placeholders import Placeholders
 from opkiln._checkpoints.settings import CheckpointError, Settings
-from opkiln._modules import WeightStore
-from opkiln._quantize import (
+from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.layers import WeightStore
+from opkiln._quant.model import (
     Report,
     convert_layer,
     is_conv1d,
@@ -24,8 +24,8 @@ from opkiln._quantize import (
     quantize_layers,
     teach_to_save,
 )
-from opkiln._rules import Policy, Scheme
-from opkiln._weight import PackedWeight, fits_exactly, row_blocks
+from opkiln._quant.rules import Policy, Scheme
+from opkiln._quant.weight import PackedWeight, fits_exactly, row_blocks
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _OLDER_KEYS = ("rope_theta", "rope_scaling", "torch_dtype")

@@ -9,7 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from opkiln._checkpoints.settings import CheckpointError, Settings
-from opkiln._weight import PackedWeight
+from opkiln._quant.weight import PackedWeight
 
 
 class Dense(Protocol):

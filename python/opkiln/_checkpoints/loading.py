@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from opkiln import _checks
+from opkiln._base import checks
+from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents, Packed
 from opkiln._checkpoints.source import locate, read_contents
-from opkiln._files import PathLike
-from opkiln._quantize import Report
-from opkiln._rules import Policy
+from opkiln._quant.model import Report
+from opkiln._quant.rules import Policy
 
 
 def load_model(
@@ -26,14 +26,14 @@ def load_model(
             that would double the size of matrices that are stored in 16 bits.
         activations: as for :func:`linear`, in place of what the checkpoint's own runtime does.
     """
-    if dtype is not None and dtype not in _checks.FLOATS:
-        raise TypeError(f"dtype must be one of {_checks.FLOATS}, got {dtype!r}")
+    if dtype is not None and dtype not in checks.FLOATS:
+        raise TypeError(f"dtype must be one of {checks.FLOATS}, got {dtype!r}")
     return build_model(open_contents(path_or_hub_id, activations), dtype)[0]
 
 
 def open_contents(path_or_hub_id: PathLike, activations: str | None = None) -> Contents:
     if activations is not None:
-        _checks.check_activations(activations)
+        checks.check_activations(activations)
     path = locate(path_or_hub_id)
     contents = read_contents(path)
     contents.source = path.absolute()

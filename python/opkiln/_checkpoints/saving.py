@@ -11,9 +11,9 @@ from typing import Any
 
 import safetensors
 
+from opkiln._base.files import PathLike
 from opkiln._checkpoints.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
-from opkiln._files import PathLike
-from opkiln._quantize import teach_to_save
+from opkiln._quant.model import teach_to_save
 
 _CONFIG = "config.json"
 _MODEL_FILES = (_CONFIG, "generation_config.json", "model*.safetensors", "*.safetensors.index.json")

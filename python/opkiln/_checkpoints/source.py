@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
+from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents
 from opkiln._checkpoints.formats import aqlm, awq, compressed_tensors, gptq, mlx, native, torchao
 from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
 from opkiln._checkpoints.shards import Shards
-from opkiln._files import PathLike
 
 _IMPORTERS = {
     native.METHOD: native.read_layers,

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from opkiln._base.files import PathLike
 from opkiln._checkpoints.settings import CheckpointError
 from opkiln._checkpoints.source import locate, read_config
-from opkiln._files import PathLike
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 TOKENIZER_FILES = (

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from opkiln._base.checks import ACTIVATIONS
 from opkiln._checkpoints.loading import build_model, open_contents
-from opkiln._checks import ACTIVATIONS
-from opkiln._rules import Policy
+from opkiln._quant.rules import Policy
 
 MODEL_HELP = "a folder, a .gguf file or a hub id, in float or quantized"
 _SETTINGS = ("bits", "group_size", "activations", "symmetric", "rules")

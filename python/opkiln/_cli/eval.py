@@ -22,8 +22,8 @@ from opkiln._cli._scheme import add_scheme_options, scheme_of
 from opkiln._models.build import MAX_CONTEXT, context_limit
 from opkiln._quality.plot import Row, check_plot, draw
 from opkiln._quality.scoring import Reference, Score, Window, check_room, windows_of
-from opkiln._quantize import plan_jobs
-from opkiln._rules import Policy, Scheme
+from opkiln._quant.model import plan_jobs
+from opkiln._quant.rules import Policy, Scheme
 
 _DEFAULT_CONTEXT = 512
 _MAX_TOKENS = 2**22

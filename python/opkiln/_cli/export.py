@@ -3,14 +3,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from opkiln._base.files import check_writable
+from opkiln._base.progress import working_on
 from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli._common import add_threads_option, apply_threads, count_up_to
 from opkiln._cli._scheme import add_scheme_options, load_quantized
-from opkiln._files import check_writable
 from opkiln._models.build import MAX_CONTEXT, build_decoder, context_limit, export_decoder
 from opkiln._ops import native
 from opkiln._text.constants import text_constants
-from opkiln._text.progress import working_on
 
 _DEFAULT_CONTEXT = 2048
 

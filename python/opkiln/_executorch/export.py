@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from opkiln._base.files import PathLike, check_writable, replacing
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
 from opkiln._executorch.mapping import map_ops
 from opkiln._executorch.signature import signature_methods
-from opkiln._files import PathLike, check_writable, replacing
 from opkiln._ops import native
 from opkiln.vision._patch import traceable_batched_nms
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from opkiln._base.files import PathLike
 from opkiln._executorch.export import quiet_dependencies
 from opkiln._executorch.needs import explain_missing
 from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
-from opkiln._files import PathLike
 from opkiln._ops import native
 from opkiln._ops.registry import register_with_executorch
 

@@ -9,16 +9,23 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from opkiln._aqlm import AqlmLinear
 from opkiln._checkpoints.contents import Aqlm
 from opkiln._checkpoints.formats import native
 from opkiln._checkpoints.placeholders import Placeholders
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._modules import WeightStore
-from opkiln._quantize import Job, convert_layer, is_conv1d, obstacle_to, plan_jobs, quantize_layer
-from opkiln._rules import Policy, Rules, Scheme
-from opkiln._weight import PackedWeight
+from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.layers import WeightStore
+from opkiln._quant.model import (
+    Job,
+    convert_layer,
+    is_conv1d,
+    obstacle_to,
+    plan_jobs,
+    quantize_layer,
+)
+from opkiln._quant.rules import Policy, Rules, Scheme
+from opkiln._quant.weight import PackedWeight
 
 
 @register_quantization_config(native.METHOD)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from opkiln._files import PathLike, replacing, user_cache
+from opkiln._base.files import PathLike, replacing, user_cache
 from opkiln._kit.libraries import load_library
 from opkiln._kit.names import check_namespace
 from opkiln._ops import native

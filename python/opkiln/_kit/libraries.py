@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opkiln._files import PathLike
+from opkiln._base.files import PathLike
 from opkiln._ops import native, registry
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opkiln._checks import check_integer
+from opkiln._base.checks import check_integer
+from opkiln._base.files import PathLike, check_writable
 from opkiln._executorch.export import quiet_dependencies, write_program
 from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
-from opkiln._files import PathLike, check_writable
 from opkiln._models.decoder import Decoder
 from opkiln._models.llama import fuse
 from opkiln._ops import native

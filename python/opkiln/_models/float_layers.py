@@ -11,7 +11,7 @@ from torch import nn
 
 from opkiln._ops import ops
 from opkiln._ops.calls import call
-from opkiln._weight import fits_exactly
+from opkiln._quant.weight import fits_exactly
 
 _dense_linear = ops._dense_linear.default
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from opkiln._models.float_layers import alone
-from opkiln._modules import QuantizedLinear, WeightStore
-from opkiln._weight import TILE_ROWS, join_rows
+from opkiln._quant.layers import QuantizedLinear, WeightStore
+from opkiln._quant.weight import TILE_ROWS, join_rows
 
 
 class _Concatenated(nn.ModuleList):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from opkiln._modules import WeightStore
-from opkiln._quantize import convert_layer
-from opkiln._weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
+from opkiln._quant.layers import WeightStore
+from opkiln._quant.model import convert_layer
+from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
 
 _FIELDS = (
     "vocab_size",

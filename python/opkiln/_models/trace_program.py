@@ -12,8 +12,8 @@ from executorch.exir.tensor import make_allocation_info, scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 from executorch.extension.pytree import tree_flatten
 
+from opkiln._base.files import replacing
 from opkiln._executorch.export import CONSTANT_ALIGNMENT
-from opkiln._files import replacing
 from opkiln._models.trace import Call, Trace, Value
 
 # The numbers of a method's two blocks of memory. The format reserves 0.

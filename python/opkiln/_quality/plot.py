@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opkiln._files import check_writable, replacing
+from opkiln._base.files import check_writable, replacing
 
 Row = dict[str, Any]
 _FORMATS = ("png", "svg", "pdf")

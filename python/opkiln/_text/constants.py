@@ -6,9 +6,9 @@ from typing import Any
 
 from opkiln._text import methods
 from opkiln._text.codec import tokenizer_json
-from opkiln._text.tables import pack_tables
+from opkiln._text.compile.tables import pack_tables
+from opkiln._text.compile.vocabulary import tokenizer_tables
 from opkiln._text.template import chat_template, raw_template
-from opkiln._text.vocabulary import tokenizer_tables
 
 
 def stop_tokens(model: Any, tokenizer: Any = None) -> list[int]:

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from opkiln._base.files import PathLike
 from opkiln._executorch.program import Program
-from opkiln._files import PathLike
 from opkiln._text import methods
 from opkiln._text.codec import Codec
-from opkiln._text.tables import unpack_tables
+from opkiln._text.compile.tables import unpack_tables
 from opkiln._text.template import Template
 
 _T = TypeVar("_T")

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from opkiln._text.tables import numbers_of, pack_tables, unpack_tables
+from opkiln._text.compile.tables import numbers_of, pack_tables, unpack_tables
 
 _PLACEHOLDER = "OpkilnPromptPlaceholder"
 

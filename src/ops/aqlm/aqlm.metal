@@ -1,6 +1,6 @@
 // aqlm.h says how the weight is stored. Entries are gathered from device memory, through its cache:
 // a codebook of 65536 entries is far larger than threadgroup memory.
-#include "backends/metal/matmul.metal.h"
+#include "kernels/metal/matmul.metal.h"
 
 using namespace opkiln;
 

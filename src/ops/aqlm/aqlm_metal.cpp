@@ -1,4 +1,4 @@
-#include "backends/metal/matmul.h"
+#include "kernels/metal/matmul.h"
 #include "ops/aqlm/aqlm.h"
 
 OPKILN_METAL_SHADER(kShader, aqlm);

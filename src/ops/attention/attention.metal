@@ -1,5 +1,5 @@
 // AttentionShape in attention.h says where things lie.
-#include "backends/metal/tensors.metal.h"
+#include "kernels/metal/tensors.metal.h"
 
 using namespace opkiln;
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/metal/arguments.h"
+#include "kernels/metal/arguments.h"
 #include "ops/attention/attention.h"
 
 OPKILN_METAL_SHADER(kShader, attention);

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <new>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 #include "ops/attention/running_softmax.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

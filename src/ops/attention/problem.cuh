@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "backends/cuda/features.cuh"
-#include "backends/cuda/mma.cuh"
-#include "backends/cuda/vectors.cuh"
+#include "kernels/cuda/features.cuh"
+#include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/vectors.cuh"
 #include "ops/attention/attention.h"
 
 namespace opkiln::ops::attend {

@@ -6,8 +6,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/exp.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/exp.h"
 #include "ops/attention/span_product.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

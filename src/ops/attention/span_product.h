@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/float_rows.h"
-#include "backends/cpu/in_order.h"
-#include "backends/cpu/prefetcher.h"
+#include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/in_order.h"
+#include "kernels/cpu/prefetcher.h"
 #include "ops/attention/attention.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/panel_gemm.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/panel_gemm.h"
+#include "kernels/cpu/transpose.h"
 #include "quant/cpu/read_plan.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

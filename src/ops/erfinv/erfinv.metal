@@ -1,6 +1,6 @@
 #pragma METAL fp contract(off)
 
-#include "backends/metal/tensors.metal.h"
+#include "kernels/metal/tensors.metal.h"
 // After Metal's library, whose functions it calls.
 #include "ops/erfinv/erfinv_math.h"
 

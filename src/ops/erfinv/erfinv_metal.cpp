@@ -1,4 +1,4 @@
-#include "backends/metal/arguments.h"
+#include "kernels/metal/arguments.h"
 #include "ops/erfinv/erfinv.h"
 
 OPKILN_METAL_SHADER(kShader, erfinv);

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "backends/cpu/float_rows.h"
-#include "backends/cpu/fresh_pages.h"
+#include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/fresh_pages.h"
 #include "opkiln/simd.h"
 #include "ops/erfinv/erfinv.h"
 

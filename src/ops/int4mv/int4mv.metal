@@ -1,4 +1,4 @@
-#include "backends/metal/matmul.metal.h"
+#include "kernels/metal/matmul.metal.h"
 
 using namespace opkiln;
 

@@ -1,4 +1,4 @@
-#include "backends/metal/matmul.h"
+#include "kernels/metal/matmul.h"
 #include "ops/int4mv/int4mv.h"
 
 OPKILN_METAL_SHADER(kShader, int4mv);

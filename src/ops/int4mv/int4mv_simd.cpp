@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/float_rows.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/transpose.h"
 #include "ops/int4mv/one_token.h"
 #include "quant/cpu/matmul.h"
 

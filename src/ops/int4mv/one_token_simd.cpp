@@ -7,11 +7,11 @@
 #include <type_traits>
 #include <utility>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/float_rows.h"
-#include "backends/cpu/in_order.h"
-#include "backends/cpu/prefetcher.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/in_order.h"
+#include "kernels/cpu/prefetcher.h"
+#include "kernels/cpu/transpose.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {

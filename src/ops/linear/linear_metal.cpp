@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/metal/matmul.h"
+#include "kernels/metal/matmul.h"
 #include "ops/linear/linear.h"
 #include "quant/metal/packed_weight.h"
 

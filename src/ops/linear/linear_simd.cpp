@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/panel_gemm.h"
+#include "kernels/cpu/panel_gemm.h"
 #include "quant/cpu/dequantize_row.h"
 #include "quant/cpu/matmul.h"
 

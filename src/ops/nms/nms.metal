@@ -3,7 +3,7 @@
 // needs to know nothing until the end.
 #pragma METAL fp contract(off)
 
-#include "backends/metal/tensors.metal.h"
+#include "kernels/metal/tensors.metal.h"
 // After Metal's library, whose functions they call.
 #include "ops/nms/nms_batches.h"
 #include "ops/nms/nms_math.h"

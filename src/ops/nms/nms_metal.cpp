@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/metal/arguments.h"
+#include "kernels/metal/arguments.h"
 #include "ops/nms/nms.h"
 #include "ops/nms/nms_batches.h"
 

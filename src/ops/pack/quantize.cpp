@@ -7,7 +7,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "backends/cpu/blocking.h"
+#include "kernels/cpu/blocking.h"
 #include "opkiln/op.h"
 #include "quant/packed_weight.h"
 

@@ -2,8 +2,8 @@
 // for everything at once and keeps its first vector in registers across the sum.
 #include <algorithm>
 
-#include "backends/cuda/features.cuh"
-#include "backends/cuda/vectors.cuh"
+#include "kernels/cuda/features.cuh"
+#include "kernels/cuda/vectors.cuh"
 #include "ops/rms_norm/rms_norm.h"
 
 namespace opkiln::ops {

@@ -1,4 +1,4 @@
-#include "backends/metal/tensors.metal.h"
+#include "kernels/metal/tensors.metal.h"
 
 using namespace opkiln;
 

@@ -1,4 +1,4 @@
-#include "backends/metal/arguments.h"
+#include "kernels/metal/arguments.h"
 #include "ops/rms_norm/rms_norm.h"
 
 OPKILN_METAL_SHADER(kShader, rms_norm);

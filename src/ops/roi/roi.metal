@@ -2,7 +2,7 @@
 // RoIs. So they need no atomics, and give the same bits on every run.
 #pragma METAL fp contract(off)
 
-#include "backends/metal/tensors.metal.h"
+#include "kernels/metal/tensors.metal.h"
 // After Metal's library, whose functions they call.
 #include "ops/roi/roi_math.h"
 #include "ops/roi/roi_tiles.h"

@@ -2,9 +2,9 @@
 // bits don't depend on the threads. A part is summed in float or better, and rounded once.
 #include <algorithm>
 
-#include "backends/cpu/float_rows.h"
-#include "backends/cpu/fresh_pages.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/fresh_pages.h"
+#include "kernels/cpu/transpose.h"
 #include "ops/roi/roi_channels.h"
 #include "ops/roi/roi_plan.h"
 

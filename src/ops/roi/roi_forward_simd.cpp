@@ -3,8 +3,8 @@
 // it. Everything else goes one channel at a time.
 #include <algorithm>
 
-#include "backends/cpu/fresh_pages.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/fresh_pages.h"
+#include "kernels/cpu/transpose.h"
 #include "ops/roi/roi_channels.h"
 #include "ops/roi/roi_plan.h"
 

@@ -1,4 +1,4 @@
-#include "backends/metal/arguments.h"
+#include "kernels/metal/arguments.h"
 #include "ops/roi/roi.h"
 #include "ops/roi/roi_tiles.h"
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "backends/cuda/features.cuh"
-#include "backends/cuda/vectors.cuh"
+#include "kernels/cuda/features.cuh"
+#include "kernels/cuda/vectors.cuh"
 #include "ops/swiglu/swiglu.h"
 
 namespace opkiln::ops {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/exp.h"
+#include "kernels/cpu/exp.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "backends/cpu/nibbles.h"
+#include "kernels/cpu/nibbles.h"
 #include "quant/cpu/streaming.h"
 #include "quant/visit_bits.h"
 

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <type_traits>
 
-#include "backends/cpu/in_order.h"
+#include "kernels/cpu/in_order.h"
 #include "quant/cpu/token_loop.h"
 
 namespace opkiln::quant::OPKILN_SIMD {

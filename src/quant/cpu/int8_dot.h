@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/in_order.h"
+#include "kernels/cpu/in_order.h"
 #include "quant/cpu/int8_steps.h"
 #include "quant/cpu/unpack.h"
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <functional>
 
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/transpose.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backends/cpu/in_order.h"
-#include "backends/cpu/panel_gemm.h"
+#include "kernels/cpu/in_order.h"
+#include "kernels/cpu/panel_gemm.h"
 #include "quant/cpu/matmul.h"
 #include "quant/cpu/token.h"
 

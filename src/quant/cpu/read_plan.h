@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "backends/cpu/prefetcher.h"
+#include "kernels/cpu/prefetcher.h"
 #include "opkiln/simd.h"
 
 namespace opkiln::quant::OPKILN_SIMD {

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/float_rows.h"
 #include "opkiln/context.h"
 #include "quant/cpu/read_plan.h"
 #include "quant/cpu/tile_matrix.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 #include "opkiln/tensor_view.h"
 #include "quant/cpu/unpack.h"
 #include "quant/packed_weight.h"

@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {

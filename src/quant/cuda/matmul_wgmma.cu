@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/cuda/hopper.cuh"
-#include "backends/cuda/wgmma.cuh"
+#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/wgmma.cuh"
 #include "quant/cuda/stages.cuh"
 
 namespace opkiln::quant::gpu {

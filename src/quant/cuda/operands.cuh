@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/features.cuh"
-#include "backends/cuda/mma.cuh"
+#include "kernels/cuda/features.cuh"
+#include "kernels/cuda/mma.cuh"
 #include "quant/packed_weight.h"
 
 namespace opkiln::quant::gpu {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/metal/arguments.h"
+#include "kernels/metal/arguments.h"
 #include "quant/packed_weight.h"
 
 namespace opkiln::quant {

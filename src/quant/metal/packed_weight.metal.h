@@ -1,7 +1,7 @@
 // quant/layout.h and quant/packed_weight.h, as a shader reads them.
 #pragma once
 
-#include "backends/metal/matmul.metal.h"
+#include "kernels/metal/matmul.metal.h"
 #include "opkiln/macros.h"
 
 // What the host's with_metal_arguments binds, and the PackedWeight that it stands for.

@@ -10,7 +10,7 @@
 
 #include "text/tokenizer.h"
 
-namespace opkiln::run {
+namespace opkiln::text {
 namespace {
 
 constexpr char kEnd = '\xFF';
@@ -41,12 +41,12 @@ void answer_prompts(const char* tokenizer_path, const char* template_path) {
 }
 
 }  // namespace
-}  // namespace opkiln::run
+}  // namespace opkiln::text
 
 int main(int argc, char** argv) {
   try {
     if (argc != 3) throw std::runtime_error("usage: tokenize TOKENIZER TEMPLATE < prompts");
-    opkiln::run::answer_prompts(argv[1], argv[2]);
+    opkiln::text::answer_prompts(argv[1], argv[2]);
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

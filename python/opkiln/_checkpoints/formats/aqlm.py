@@ -2,11 +2,11 @@
 
 import torch
 
-from opkiln._aqlm.layer import check_layer
+from opkiln._base.checks import FLOATS
 from opkiln._checkpoints.contents import Aqlm, Layer, import_each
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._checks import FLOATS
+from opkiln._quant.aqlm.layer import check_layer
 
 _CODES = (torch.int8, torch.uint8, torch.int16)
 

@@ -2,12 +2,12 @@
 
 import torch
 
+from opkiln._base.checks import FLOATS
 from opkiln._checkpoints.contents import Layer, Packed, import_each
 from opkiln._checkpoints.formats.packing import WORDS, pack_groups, unpack_stream
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._checks import FLOATS
-from opkiln._weight import ceil_div
+from opkiln._quant.weight import ceil_div
 
 # The nibbles of a word hold outputs 0, 2, 4, 6, 1, 3, 5, 7.
 _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]

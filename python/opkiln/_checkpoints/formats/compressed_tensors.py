@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from opkiln._base.checks import FLOATS, MAX_FEATURES, check_integer
 from opkiln._checkpoints.contents import Layer, Packed, import_each
 from opkiln._checkpoints.formats.packing import (
     WORDS,
@@ -16,8 +17,7 @@ from opkiln._checkpoints.formats.packing import (
 )
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._checks import FLOATS, MAX_FEATURES, check_integer
-from opkiln._weight import ceil_div
+from opkiln._quant.weight import ceil_div
 
 _FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
 _INTEGERS = (torch.int32, torch.int64)

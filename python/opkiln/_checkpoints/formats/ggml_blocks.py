@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from opkiln import _checks
+from opkiln._base import checks
 from opkiln._ops import ops
-from opkiln._weight import PackedWeight, tile_groups
+from opkiln._quant.weight import PackedWeight, tile_groups
 
 Tensor = torch.Tensor
 
@@ -106,7 +106,7 @@ class BlockType(NamedTuple):
     def pack(self, blocks: Tensor) -> PackedWeight:
         codes, scales, offsets, super_scales = self.decode(blocks)
         floats = (scales, offsets) if super_scales is None else (super_scales,)
-        if not all(_checks.all_finite(values) for values in floats if values is not None):
+        if not all(checks.all_finite(values) for values in floats if values is not None):
             raise ValueError("its scales hold NaN or infinity")
 
         def tiled(steps: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
 from opkiln._checkpoints.settings import CheckpointError, Settings
-from opkiln._weight import PackedWeight, join_rows, row_blocks
+from opkiln._quant.weight import PackedWeight, join_rows, row_blocks
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from opkiln._base.checks import FLOATS
 from opkiln._checkpoints.contents import Layer, Packed, import_each
 from opkiln._checkpoints.formats.packing import (
     WORDS,
@@ -12,8 +13,7 @@ from opkiln._checkpoints.formats.packing import (
 )
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._checks import FLOATS
-from opkiln._weight import ceil_div
+from opkiln._quant.weight import ceil_div
 
 _WIDTHS = (2, 3, 4, 8)
 _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}

@@ -1,10 +1,10 @@
 """MLX's affine mode, as mlx-lm writes it."""
 
+from opkiln._base.checks import FLOATS, MAX_FEATURES, check_integer
 from opkiln._checkpoints.contents import Layer, Packed, import_each
 from opkiln._checkpoints.formats.packing import WORDS, pack_groups, stream_words, unpack_stream
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._checks import FLOATS, MAX_FEATURES, check_integer
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 

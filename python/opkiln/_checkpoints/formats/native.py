@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from opkiln import _checks
-from opkiln._aqlm import AqlmLinear
+from opkiln._base import checks
 from opkiln._checkpoints.contents import Layer, Packed, import_each
 from opkiln._checkpoints.formats import aqlm
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._functional import linear
-from opkiln._modules import QuantizedEmbedding, QuantizedLinear
-from opkiln._weight import FORMAT_FIELDS, LAYOUT_VERSION, TENSOR_FIELDS, PackedWeight
+from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.functional import linear
+from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
+from opkiln._quant.weight import FORMAT_FIELDS, LAYOUT_VERSION, TENSOR_FIELDS, PackedWeight
 
 METHOD = "opkiln"
 FORMAT_VERSION = 1
@@ -77,11 +77,11 @@ def check_version(settings: Settings) -> None:
 
 def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     check_version(settings)
-    usual = settings.choice("activations", _checks.ACTIVATIONS)
+    usual = settings.choice("activations", checks.ACTIVATIONS)
     exceptions = settings.section("layer_activations")
 
     def with_mode(name: str, weight: PackedWeight) -> Packed:
-        return Packed(weight, exceptions.choice(name, _checks.ACTIVATIONS, usual))
+        return Packed(weight, exceptions.choice(name, checks.ACTIVATIONS, usual))
 
     def read(name: str) -> Layer:
         if f"{name}.codebooks" in shards.tensors:

@@ -6,8 +6,15 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from opkiln import _checks
-from opkiln._weight import PackedWeight, ceil_div, join_rows, pack_weight, row_blocks, tile_groups
+from opkiln._base import checks
+from opkiln._quant.weight import (
+    PackedWeight,
+    ceil_div,
+    join_rows,
+    pack_weight,
+    row_blocks,
+    tile_groups,
+)
 
 WORDS = (torch.int32, torch.uint32)
 
@@ -56,7 +63,7 @@ def pack_groups(
     """``w = scale * (code - zero) + offset``. ``codes_of`` unpacks a block of rows."""
     repeats = 1
     if group_size >= columns:
-        group_size = _checks.check_group_size(None, columns)
+        group_size = checks.check_group_size(None, columns)
     elif group_size % 16 != 0:
         raise ValueError(f"groups must be a multiple of 16 columns, got {group_size}")
     elif group_size % 32 != 0:

@@ -4,11 +4,11 @@ import json
 
 import torch
 
+from opkiln._base.checks import FLOATS, MAX_FEATURES, check_integer
 from opkiln._checkpoints.contents import Layer, Packed, import_each
 from opkiln._checkpoints.formats.packing import pack_groups, unsigned
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._checks import FLOATS, MAX_FEATURES, check_integer
 
 _WIDTHS = {f"int{bits}": bits for bits in range(1, 9)}
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/panel_gemm.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/panel_gemm.h"
+#include "kernels/cpu/transpose.h"
 #include "ops/aqlm/cpu/batch_lookup.h"
 #include "ops/aqlm/cpu/direct.h"
 #include "ops/aqlm/cpu/expand.h"

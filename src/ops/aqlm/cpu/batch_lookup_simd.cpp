@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/transpose.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/transpose.h"
 #include "ops/aqlm/cpu/byte_codes.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

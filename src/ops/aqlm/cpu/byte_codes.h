@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 #include "ops/aqlm/aqlm.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

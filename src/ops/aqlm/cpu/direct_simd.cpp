@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/blocking.h"
-#include "backends/cpu/in_order.h"
+#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/in_order.h"
 #include "ops/aqlm/cpu/byte_codes.h"
 #include "ops/aqlm/cpu/parts.h"
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 #include "ops/aqlm/cpu/parts.h"
 
 namespace opkiln::ops::OPKILN_SIMD {

@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 #include "opkiln/simd.h"
 #include "ops/aqlm/cpu/direct.h"
 #include "ops/aqlm/cpu/tables.h"

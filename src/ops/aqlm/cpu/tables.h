@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "backends/cpu/float_rows.h"
+#include "kernels/cpu/float_rows.h"
 #include "opkiln/simd.h"
 #include "ops/aqlm/cpu/byte_codes.h"
 

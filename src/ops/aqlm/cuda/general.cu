@@ -2,8 +2,8 @@
 // take tiles, which are expanded into shared memory.
 #include <mma.h>
 
-#include "backends/cuda/mma.cuh"
-#include "backends/cuda/vectors.cuh"
+#include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/vectors.cuh"
 #include "ops/aqlm/cuda/kernels.cuh"
 #include "ops/aqlm/cuda/operands.cuh"
 

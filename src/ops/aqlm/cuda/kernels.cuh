@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/features.cuh"
+#include "kernels/cuda/features.cuh"
 #include "ops/aqlm/aqlm.h"
 
 namespace opkiln::ops::aqlm {

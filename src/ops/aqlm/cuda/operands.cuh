@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/mma.cuh"
-#include "backends/cuda/vectors.cuh"
+#include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/vectors.cuh"
 
 namespace opkiln::ops::aqlm {
 

@@ -3,8 +3,8 @@
 // the expanded weight never touches memory.
 #include <algorithm>
 
-#include "backends/cuda/hopper.cuh"
-#include "backends/cuda/wgmma.cuh"
+#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/wgmma.cuh"
 #include "ops/aqlm/cuda/schemes.cuh"
 
 namespace opkiln::ops::aqlm {

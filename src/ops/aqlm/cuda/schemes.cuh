@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cuda/mma.cuh"
-#include "backends/cuda/vectors.cuh"
+#include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/vectors.cuh"
 #include "ops/aqlm/cuda/kernels.cuh"
 
 namespace opkiln::ops::aqlm {

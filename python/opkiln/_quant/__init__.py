@@ -1,0 +1,1 @@
+"""Packed weights, the layers that hold them, and quantization of whole models."""

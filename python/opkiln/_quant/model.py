@@ -1,0 +1,242 @@
+"""Quantizes a whole model in place."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from opkiln._base import checks
+from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, WeightStore
+from opkiln._quant.rules import Policy, Rules, Scheme
+from opkiln._quant.weight import PackedWeight, quantize_rows
+
+# Supplies rows of a weight that is still on disk.
+Reader = Callable[[slice], torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    """What became of one layer. A weight that layers share counts towards the first one's bytes."""
+
+    name: str
+    kind: str
+    quantized: bool
+    detail: str
+    bytes_before: int
+    bytes_after: int
+
+
+class Report(tuple[LayerReport, ...]):
+    """A :class:`LayerReport` for each layer that has a weight matrix. It prints as a table."""
+
+    __slots__ = ()
+
+    def summary(self) -> str:
+        done = sum(layer.quantized for layer in self)
+        before = sum(layer.bytes_before for layer in self) / 1e6
+        after = sum(layer.bytes_after for layer in self) / 1e6
+        return f"quantized {done} of {len(self)} layers: {before:.1f} MB to {after:.1f} MB"
+
+    def __str__(self) -> str:
+        rows = [(layer.name or "(model)", layer.kind, layer.detail) for layer in self]
+        widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
+        lines = [f"{name:{widths[0]}}  {kind:{widths[1]}}  {detail}" for name, kind, detail in rows]
+        return "\n".join([*lines, self.summary()])
+
+
+# Pickles name classes by these paths, so they must be the public ones.
+LayerReport.__module__ = Report.__module__ = "opkiln"
+
+
+def is_conv1d(module: nn.Module | None) -> bool:
+    """transformers' Conv1D is a linear layer that stores its weight transposed."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def obstacle_to(module: Any) -> str | None:
+    """Why this layer can't be quantized, if it can't."""
+    if isinstance(module, QuantizedLinear | QuantizedEmbedding):
+        return "it is already quantized"
+    base = next((kind for kind in (nn.Linear, nn.Embedding) if isinstance(module, kind)), None)
+    if base is None and not is_conv1d(module):
+        return "only Linear and Embedding layers have low-bit kernels"
+    is_patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    if base is not None and (type(module).forward is not base.forward or is_patched):
+        return "it has a forward of its own"
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "MultiheadAttention reads its weight directly"
+    if type(module._parameters.get("weight")) is not nn.Parameter:
+        return "its weight is computed, lazy or a tensor subclass"
+    if getattr(module, "max_norm", None) is not None:
+        return "max_norm rewrites its weight"
+    if module.weight.dtype not in checks.FLOATS:
+        return f"the kernels don't take {module.weight.dtype}"
+    return None
+
+
+def _matrices(module: nn.Module) -> list[torch.Tensor]:
+    own = module.parameters(recurse=False)
+    return [tensor for tensor in own if not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2]
+
+
+def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each module that has a weight matrix, with all the names that it goes by."""
+    names = defaultdict(list)
+    kinds = (nn.Linear, nn.Embedding, QuantizedLinear, QuantizedEmbedding)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, kinds) or _matrices(module):
+            names[module].append(name)
+    return names
+
+
+@dataclasses.dataclass
+class Job:
+    """Layers that share one weight, and their scheme or the reason to leave them."""
+
+    modules: list[Any]
+    names: list[str]
+    plan: Scheme | str
+
+
+def plan_jobs(model: Any, policy: Policy, is_empty: bool = False) -> list[Job]:
+    """``is_empty`` is for a transformers model whose weights are yet to be loaded and tied."""
+    layers = _layers(model)
+    policy.check_all_match(name for names in layers.values() for name in names)
+    output_layer = getattr(model, "get_output_embeddings", lambda: None)()
+    jobs = []
+    tied: dict[Hashable, list[Any]] = defaultdict(list)
+    for module, names in layers.items():
+        if obstacle := obstacle_to(module):
+            jobs.append(Job([module], names, obstacle))
+        elif not is_empty and module.weight.is_meta:
+            jobs.append(Job([module], names, "its weight is on the meta device"))
+        else:
+            key = f"{names[0]}.weight"
+            weight = model.all_tied_weights_keys.get(key, key) if is_empty else id(module.weight)
+            tied[weight, is_conv1d(module)].append(module)
+    for modules in tied.values():
+        names = [name for module in modules for name in layers[module]]
+        jobs.append(Job(modules, names, policy.scheme_for(names, output_layer in modules)))
+    return jobs
+
+
+def convert_layer(module: Any, store: WeightStore, activations: str) -> None:
+    """Changes the layer itself, so its hooks and every reference to it carry on."""
+    dtype = module.weight.dtype
+    del module.weight
+    if issubclass(type(module), nn.Embedding):
+        module.__class__ = QuantizedEmbedding
+        module.dtype = dtype
+    else:
+        module.__class__ = QuantizedLinear
+        module.out_features, module.in_features = store.weight().shape
+        module.activations = activations
+    module.packed = store
+    if "_old_forward" in vars(module):  # accelerate's device hooks call the method that they found.
+        module._old_forward = type(module).forward.__get__(module)
+
+
+def quantize_layer(
+    job: Job, scheme: Scheme, weight: torch.Tensor, read: Reader | None = None
+) -> PackedWeight:
+    if is_conv1d(job.modules[0]):
+        weight, read = (weight if read is None else read(slice(None))).T, None
+    settings = (scheme.bits, scheme.group_size, scheme.symmetric)
+    try:
+        packed = quantize_rows(read or weight.detach().__getitem__, weight.shape, *settings)
+    except ValueError as error:
+        raise ValueError(f"{job.names[0]}: {error}") from None
+    return packed.to(weight.device)
+
+
+def _describe(module: nn.Module, plan: Scheme | str) -> str:
+    if isinstance(plan, str):
+        return f"left: {plan}"
+    groups = "one group a row" if plan.group_size is None else f"groups of {plan.group_size}"
+    text = f"{plan.bits} bits, {groups}, {'symmetric' if plan.symmetric else 'with offsets'}"
+    return text if isinstance(module, nn.Embedding) else f"{text}, {plan.activations} activations"
+
+
+def _held_bytes(module: nn.Module, read: Reader | None) -> int:
+    if read is not None:
+        return _matrices(module)[0].numel() * read(slice(0)).itemsize
+    if isinstance(module, QuantizedLinear | QuantizedEmbedding):
+        return module.weight.nbytes
+    return sum(tensor.nbytes for tensor in _matrices(module))
+
+
+def quantize_(
+    model: nn.Module,
+    bits: int = 4,
+    group_size: int | None = 32,
+    activations: str = "int8",
+    symmetric: bool = True,
+    rules: Rules | None = None,
+) -> Report:
+    """Quantizes every Linear and Embedding layer of ``model`` in place.
+
+    Tied layers keep sharing one weight. The output layer of a transformers model, and an embedding
+    tied to it, get at least 6 bits unless a rule names them. A bad argument or weight is refused
+    before any layer changes.
+
+    Args:
+        model: any module, a lone ``nn.Linear`` too.
+        bits, group_size, symmetric: as for :func:`quantize_weight`.
+        activations: as for :func:`linear`.
+        rules: maps a pattern to the settings that differ for its layers, or to None to leave them:
+            ``{"down_proj": {"bits": 6}, "layers.0.*": None}``. A pattern has shell wildcards and
+            matches a layer's whole name or its last parts. The first match wins.
+
+    Returns:
+        What each layer became, or why it was left.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return quantize_layers(model, Policy(Scheme(bits, group_size, activations, symmetric), rules))
+
+
+def quantize_layers(
+    model: nn.Module,
+    policy: Policy,
+    reader_of: Callable[[nn.Module], Reader | None] = lambda _module: None,
+) -> Report:
+    layers = _layers(model)
+    jobs = plan_jobs(model, policy)
+    for job in jobs:
+        in_memory = isinstance(job.plan, Scheme) and reader_of(job.modules[0]) is None
+        if in_memory and not checks.all_finite(job.modules[0].weight.detach()):
+            raise ValueError(f"the weight of {job.names[0] or 'the model'} holds NaN or infinity")
+
+    reports = {}
+    counted = set()
+    for job in tqdm(jobs, desc="Quantizing", unit="layer", delay=1, leave=False, disable=None):
+        first = job.modules[0]
+        described = [(type(module).__name__, _describe(module, job.plan)) for module in job.modules]
+        read = reader_of(first)
+        holder = getattr(first, "packed", first)
+        before = after = 0 if holder in counted else _held_bytes(first, read)
+        counted.add(holder)
+        if isinstance(job.plan, Scheme):
+            store = WeightStore(quantize_layer(job, job.plan, first.weight, read))
+            after = store.weight().nbytes
+            for module in job.modules:
+                convert_layer(module, store, job.plan.activations)
+        for module, (kind, detail) in zip(job.modules, described, strict=True):
+            quantized = isinstance(job.plan, Scheme)
+            reports[module] = LayerReport(layers[module][0], kind, quantized, detail, before, after)
+            before = after = 0
+    teach_to_save(model)
+    return Report(reports[module] for module in layers)
+
+
+def teach_to_save(model: nn.Module) -> None:
+    """Without this, transformers' ``save_pretrained`` would write a folder that nothing opens."""
+    if hasattr(model, "all_tied_weights_keys") and getattr(model, "hf_quantizer", None) is None:
+        from opkiln._integrations.for_transformers import attach_quantizer
+
+        attach_quantizer(model)

@@ -1,0 +1,78 @@
+"""Decides each layer's scheme from the arguments of ``quantize_``."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from opkiln._base import checks
+
+Rules = Mapping[str, Mapping[str, Any] | None]
+
+# The output layer's error goes straight into the logits, and no later layer averages it out.
+_OUTPUT_LAYER_BITS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    bits: int = 4
+    group_size: int | None = 32
+    activations: str = "int8"
+    symmetric: bool = True
+
+    def __post_init__(self) -> None:
+        checks.check_bits(self.bits)
+        checks.check_group_size(self.group_size)
+        checks.check_activations(self.activations)
+        if not isinstance(self.symmetric, bool):
+            raise TypeError(f"symmetric must be True or False, got {self.symmetric!r}")
+
+
+class Policy:
+    def __init__(self, default: Scheme, rules: Rules | None) -> None:
+        if rules is not None and not isinstance(rules, Mapping):
+            raise TypeError(f"rules must be a dict from patterns to settings, got {rules!r}")
+        self._default = default
+        self._rules = {
+            pattern: self._apply(pattern, settings) for pattern, settings in (rules or {}).items()
+        }
+
+    @classmethod
+    def of(cls, rules: Rules | None = None, **settings: Any) -> "Policy":
+        """From the arguments of ``quantize_``."""
+        return cls(Scheme(**settings), rules)
+
+    def scheme_for(self, names: list[str], is_output_layer: bool) -> Scheme | str:
+        """The scheme of the layer that goes by ``names``, or why it is to be left alone."""
+        for pattern, scheme in self._rules.items():
+            if any(matches(name, pattern) for name in names):
+                return scheme or f"the rule {pattern!r} keeps it in float"
+        if is_output_layer and self._default.bits < _OUTPUT_LAYER_BITS:
+            return dataclasses.replace(self._default, bits=_OUTPUT_LAYER_BITS)
+        return self._default
+
+    def check_all_match(self, names: Iterable[str]) -> None:
+        """A rule that matches nothing is a typing mistake that would otherwise pass unseen."""
+        names = list(names)
+        for pattern in self._rules:
+            if not any(matches(name, pattern) for name in names):
+                raise ValueError(f"rules: {pattern!r} matches no layer of the model")
+
+    def _apply(self, pattern: str, settings: Mapping[str, Any] | None) -> Scheme | None:
+        known = [field.name for field in dataclasses.fields(Scheme)]
+        if not isinstance(pattern, str):
+            raise TypeError(f"rules: a pattern must be a string, got {pattern!r}")
+        if settings is None:
+            return None
+        if not isinstance(settings, Mapping) or not set(settings) <= set(known):
+            raise ValueError(
+                f"rules[{pattern!r}] must be None or a dict of {known}, got {settings}"
+            )
+        try:
+            return dataclasses.replace(self._default, **settings)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"rules[{pattern!r}]: {error}") from None
+
+
+def matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*.{pattern}")
