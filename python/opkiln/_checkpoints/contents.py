@@ -56,6 +56,8 @@ class Contents:
     dtype: torch.dtype | None = None
     generation: Settings | None = None
     source: Path | None = None
+    # A folder's, read with its weights, by lower-case name. A GGUF holds its tokenizer itself.
+    tokenizer_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
 
 def progress(names: Sequence[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import torch
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents
 from opkiln._checkpoints.formats import aqlm, awq, compressed_tensors, gptq, mlx, native, torchao
+from opkiln._checkpoints.names import TOKENIZER_FILES
 from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
 from opkiln._checkpoints.shards import Shards
 
@@ -98,6 +99,8 @@ def read_contents(path: Path) -> Contents:
         contents.dtype = _DTYPES[config.choice("dtype", _DTYPES, "float32")]
     if generation := find_file(path, "generation_config.json"):
         contents.generation = Settings.read(generation)
+    files = {name: find_file(path, name) for name in TOKENIZER_FILES}
+    contents.tokenizer_files = {name: file.read_bytes() for name, file in files.items() if file}
     return contents
 
 
