@@ -14,9 +14,10 @@ import torch
 from torch import nn
 
 import opkiln
+from opkiln._base.shapes import SHAPES
 from opkiln._models.build import build_decoder
 from opkiln._models.decoder import Decoder
-from opkiln._models.shapes import SHAPES, named_config, random_model
+from opkiln._models.shapes import named_config, random_model
 from opkiln._text.generation import Generation, generate
 
 ROUNDS = 3

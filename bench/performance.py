@@ -14,8 +14,8 @@ from matplotlib import pyplot
 from native_loop import native_linear
 
 import opkiln
-from opkiln._bench import engines, ggml
-from opkiln._bench.linear import PEERS, Row, contenders, measure, random_weight
+from opkiln._bench import LINEAR_PEERS, engines, ggml
+from opkiln._bench.linear import Row, contenders, measure, random_weight
 from opkiln._bench.method import Engine
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
 
@@ -72,7 +72,7 @@ def plot(results: Results) -> None:
 
 def four_bits() -> str:
     w = random_weight(4096, 4096)
-    ours, *peers = contenders(w, PEERS)
+    ours, *peers = contenders(w, LINEAR_PEERS)
     exact = engines.opkiln_linear("opkiln 4-bit, float", opkiln.quantize_weight(w), "float")
     results = timed(w, [ours, exact, *peers], CURVE_TOKENS)
     plot(results)

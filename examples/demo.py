@@ -10,7 +10,7 @@ import torch
 import opkiln
 from opkiln._base.progress import working_on
 from opkiln._checkpoints.tokenizer import find_tokenizer
-from opkiln._cli._common import hide_import_notices
+from opkiln._cli import hide_import_notices
 from opkiln._models.build import build_decoder, export_decoder
 from opkiln._text.codec import Codec, tokenizer_json
 from opkiln._text.constants import stop_tokens, text_constants

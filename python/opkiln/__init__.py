@@ -1,50 +1,35 @@
 """Fast custom kernels for PyTorch and ExecuTorch. Importing this registers ``torch.ops.opkiln``."""
 
-from opkiln import _integrations, passes, testing, vision
-from opkiln._checkpoints.loading import load_model
-from opkiln._checkpoints.saving import save_model
-from opkiln._executorch.export import export
-from opkiln._executorch.program import Program, load_program
-from opkiln._kit import load, load_library
-from opkiln._ops.elementwise import erfinv
-from opkiln._quant.aqlm import AqlmLinear, aqlm_linear, swap_aqlm_
-from opkiln._quant.functional import embedding, int4mv, linear
-from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
-from opkiln._quant.model import LayerReport, Report, quantize_
-from opkiln._quant.parallel import tensor_parallel_
-from opkiln._quant.weight import PackedWeight, pack_weight, quantize_weight
-from opkiln._version import __version__
+import importlib as _importlib
+import typing as _typing
 
-__all__ = [
-    "AqlmLinear",
-    "LayerReport",
-    "PackedWeight",
-    "Program",
-    "QuantizedEmbedding",
-    "QuantizedLinear",
-    "Report",
-    "__version__",
-    "aqlm_linear",
-    "embedding",
-    "erfinv",
-    "export",
-    "int4mv",
-    "linear",
-    "load",
-    "load_library",
-    "load_model",
-    "load_program",
-    "pack_weight",
-    "passes",
-    "quantize_",
-    "quantize_weight",
-    "save_model",
-    "swap_aqlm_",
-    "tensor_parallel_",
-    "testing",
-    "vision",
-]
+from opkiln import _integrations
+from opkiln._base.process import is_the_command as _is_the_command
+from opkiln._version import __version__ as __version__
 
-# TransformersConfig and TorchaoConfig, which import their libraries.
-__getattr__ = _integrations.find_config
+if _typing.TYPE_CHECKING:
+    from opkiln import passes as passes
+    from opkiln import testing as testing
+    from opkiln import vision as vision
+    from opkiln._public import *  # noqa: F403
+
+
+def _import_public_names() -> None:
+    module = _importlib.import_module("opkiln._public")
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    for name in ("passes", "testing", "vision"):
+        public[name] = _importlib.import_module(f"opkiln.{name}")
+    globals().update(public, __all__=["__version__", *sorted(public)])
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if not name.startswith("_") and "__all__" not in globals():
+        _import_public_names()
+    # TransformersConfig and TorchaoConfig import their libraries, so they wait for their first use.
+    return globals()[name] if name in globals() else _integrations.find_config(name)
+
+
+# torch takes seconds to import, so each subcommand imports only what it needs.
+if not _is_the_command():
+    _import_public_names()
 _integrations.register_with_transformers()

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from opkiln._base.limits import ACTIVATIONS as ACTIVATIONS
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-ACTIVATIONS = ("float", "int8", "int8_per_token")
 MAX_FEATURES = 2**30
 
 

@@ -11,8 +11,6 @@ from opkiln._bench import engines, ggml
 from opkiln._bench.method import Engine, median_seconds, memory_reader
 from opkiln._quant.weight import quantize_weight
 
-PEERS = ("ggml", "xnnpack", "torch")
-
 # Even one bit keeps the error under this, while a wrong result has an error of 1 or more.
 _WORST_ERROR = 0.7
 

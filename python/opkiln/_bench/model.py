@@ -16,9 +16,6 @@ from opkiln._bench.method import median_seconds, memory_reader
 from opkiln._bench.model_engines import ModelEngine, runner, worker
 from opkiln._bench.model_files import OwnProgram, Shape
 
-USUAL_PEERS = ("pytorch", "llama.cpp")
-PEERS = (*USUAL_PEERS, "xnnpack")
-
 _RUNNER = "opkiln-run"
 _PYTORCH = "opkiln in PyTorch"
 _WARM_UP_TOKENS = 8

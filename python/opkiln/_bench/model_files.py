@@ -17,6 +17,7 @@ import torch
 
 from opkiln._base.files import user_cache
 from opkiln._base.progress import working_on
+from opkiln._base.shapes import SHAPES
 from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._executorch.export import quiet_dependencies
 from opkiln._models import shapes
@@ -77,7 +78,7 @@ class OwnProgram:
 
 def open_model(source: str, scheme: dict[str, Any]) -> Any:
     """The output layer gets the others' width, as in the peers. A quantized model is kept."""
-    if source in shapes.SHAPES and not Path(source).exists():
+    if source in SHAPES and not Path(source).exists():
         return shapes.random_model(shapes.named_config(source), **scheme)
     contents = open_contents(source, scheme.get("activations"))
     policy = None if contents.layers else Policy.of(**scheme, rules={"*": {}})

@@ -1,14 +1,25 @@
-"""The ``opkiln`` command. Each subcommand is a module here with ``add_parser(subcommands)``."""
+"""The ``opkiln`` command.
+
+A subcommand is ``flags/NAME.py``, with ``add_parser(subcommands)``, and ``NAME.py``, with
+``run(options)``. The second may import torch, and is imported only to run.
+"""
 
 import argparse
 import importlib
+import logging
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 
-from opkiln._cli._common import hide_import_notices
+from opkiln._cli import flags
 from opkiln._version import __version__
+
+
+def hide_import_notices() -> None:
+    """transformers imports torchao, which then logs deprecations that a user can't act on."""
+    logger = logging.getLogger("torch.utils._pytree")
+    logger.addFilter(lambda record: "register_constant()" not in record.getMessage())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,14 +27,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="opkiln", description="Fast custom kernels for PyTorch and ExecuTorch."
     )
     parser.add_argument("--version", action="version", version=f"opkiln {__version__}")
-    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in pkgutil.iter_modules(__path__):
+    subcommands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    for module in pkgutil.iter_modules(flags.__path__):
         if not module.name.startswith("_"):
-            importlib.import_module(f"{__name__}.{module.name}").add_parser(subcommands)
+            importlib.import_module(f"{flags.__name__}.{module.name}").add_parser(subcommands)
     options = parser.parse_args(arguments)
     hide_import_notices()
     try:
-        status = int(options.run(options) or 0)
+        command = importlib.import_module(f"{__name__}.{options.command}")
+        status = int(command.run(options) or 0)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

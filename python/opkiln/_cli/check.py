@@ -1,13 +1,12 @@
 import argparse
 import platform
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from opkiln._cli.info import print_environment
 from opkiln._executorch.needs import find_needs
-from opkiln._kit import load_library
+from opkiln._kit.libraries import load_library
 from opkiln._ops import registry
 from opkiln._testing.call import is_present
 from opkiln._testing.device import judge
@@ -15,28 +14,7 @@ from opkiln._testing.device import judge
 _FAILURES_SHOWN = 3  # For each op.
 
 
-def add_parser(subcommands: Any) -> None:
-    parser = subcommands.add_parser(
-        "check",
-        help="list what a .pte needs, or test every op on a device",
-        description="With a program: lists the operators and delegates that it needs, and what to "
-        "import or link for each one that is missing. With --device: runs every op against its "
-        "reference, and prints a report to paste into a bug. Exits with 1 if anything is wrong.",
-    )
-    subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("program", nargs="?", type=Path, help="a .pte file")
-    subject.add_argument("--device", choices=["cpu", "cuda", "mps"])
-    parser.add_argument(
-        "--ops",
-        action="append",
-        default=[],
-        metavar="LIBRARY",
-        help="also load these ops: an installed package's name, or a library's path",
-    )
-    parser.set_defaults(run=_run)
-
-
-def _run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     for library in options.ops:
         load_library(library)
     return _check_device(options.device) if options.device else _check_program(options.program)

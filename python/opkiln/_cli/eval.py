@@ -12,52 +12,19 @@ from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._checkpoints.source import locate
 from opkiln._checkpoints.tokenizer import find_tokenizer, read_text
 from opkiln._cli._common import (
-    add_device_option,
-    add_threads_option,
     apply_threads,
-    count_up_to,
     find_device,
 )
-from opkiln._cli._scheme import add_scheme_options, scheme_of
-from opkiln._models.build import MAX_CONTEXT, context_limit
+from opkiln._cli._scheme import scheme_of
+from opkiln._cli.flags.eval import DEFAULT_CONTEXT
+from opkiln._models.build import context_limit
 from opkiln._quality.plot import Row, check_plot, draw
 from opkiln._quality.scoring import Reference, Score, Window, check_room, windows_of
 from opkiln._quant.model import plan_jobs
 from opkiln._quant.rules import Policy, Scheme
 
-_DEFAULT_CONTEXT = 512
-_MAX_TOKENS = 2**22
 # Several times what text takes, so that a huge file is never read whole.
 _CHARACTERS_PER_TOKEN = 16
-
-
-def add_parser(subcommands: Any) -> None:
-    parser = subcommands.add_parser(
-        "eval", help="measure perplexity, KL divergence and top-1 agreement against a float model"
-    )
-    add = parser.add_argument
-    add("model", help="the float model: a folder, a .gguf file or a hub id")
-    add("--text", type=Path, required=True, help="the text file to score")
-    add(
-        "--compare",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="CHECKPOINT",
-        help="quantized checkpoints of the same model, in any format",
-    )
-    add("--max-tokens", type=count_up_to(_MAX_TOKENS), default=2**14, help="default: %(default)s")
-    add(
-        "--context",
-        type=count_up_to(MAX_CONTEXT, least=2),
-        help=f"tokens in each window (default: {_DEFAULT_CONTEXT})",
-    )
-    add("--plot", type=Path, help="draw KL divergence against size in a .png, .svg or .pdf")
-    add("--json", action="store_true", help="print a list of rows")
-    add_device_option(parser)
-    add_threads_option(parser)
-    add_scheme_options(parser, many_widths=True)
-    parser.set_defaults(run=_run)
 
 
 def _policies(options: argparse.Namespace) -> dict[str, Policy]:
@@ -71,7 +38,7 @@ def _policies(options: argparse.Namespace) -> dict[str, Policy]:
 
 def _read_windows(options: argparse.Namespace, text: str, model: Any) -> list[Window]:
     limit = context_limit(model)
-    if (context := options.context or min(_DEFAULT_CONTEXT, limit)) > limit:
+    if (context := options.context or min(DEFAULT_CONTEXT, limit)) > limit:
         raise ValueError(f"--context must be at most {limit} for this model, got {context}")
     if (tokenizer := find_tokenizer(options.model)) is None:
         raise ValueError(f"{options.model} has no tokenizer")
@@ -142,7 +109,7 @@ def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterat
             yield scored(name, open_contents(path, scheme_of(options).get("activations")))
 
 
-def _run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     apply_threads(options)
     if options.plot is not None:
         check_plot(options.plot)

@@ -1,11 +1,10 @@
 import argparse
 import importlib.metadata
 import platform
-from typing import Any
 
 import torch
 
-from opkiln._kit import load_library
+from opkiln._kit.libraries import load_library
 from opkiln._kit.reference import write_reference
 from opkiln._ops import native, registry
 from opkiln._version import __version__
@@ -14,18 +13,6 @@ _METAL_CAVEAT = (
     "The mps (Metal) kernels are tested in an emulator, and have never run on Apple hardware.\n"
     "On a Mac, `opkiln check --device mps` tests them."
 )
-
-
-def add_parser(subcommands: Any) -> None:
-    parser = subcommands.add_parser("info", help="show versions, the instruction set and the ops")
-    parser.add_argument(
-        "--reference",
-        nargs="?",
-        const="opkiln",
-        metavar="LIBRARY",
-        help="instead, write the ops' reference page in Markdown: opkiln's, or a package's",
-    )
-    parser.set_defaults(run=_run)
 
 
 def _executorch() -> str:
@@ -58,7 +45,7 @@ def print_environment() -> None:
         print(f"{name:16} {value}")
 
 
-def _run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     if options.reference is not None:
         print(write_reference(load_library(options.reference).name))
         return

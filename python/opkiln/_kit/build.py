@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from opkiln._base.files import PathLike, replacing, user_cache
+from opkiln._base.packages import SUFFIX
 from opkiln._kit.libraries import load_library
 from opkiln._kit.names import check_namespace
 from opkiln._ops import native
@@ -50,7 +51,7 @@ def load(sources: Sources, name: str | None = None) -> Any:
     cuda = has_cuda and torch.cuda.is_available()
     digest = _fingerprint(paths, texts, package, cuda)
     name = f"ops_{digest[:12]}" if name is None else check_namespace(name)
-    library = _cache_folder() / f"lib{name}_{digest[:32]}{native.SUFFIX}"
+    library = _cache_folder() / f"lib{name}_{digest[:32]}{SUFFIX}"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
@@ -146,7 +147,7 @@ def _build(
         )
         if result.returncode != 0:
             raise RuntimeError(f"the ops failed to build:\n{_diagnostics(result.stdout, folder)}")
-    return build / f"lib{name}_ops{native.SUFFIX}"
+    return build / f"lib{name}_ops{SUFFIX}"
 
 
 def _diagnostics(log: str, folder: Path) -> str:

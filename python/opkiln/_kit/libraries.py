@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from opkiln._base.files import PathLike
-from opkiln._ops import native, registry
+from opkiln._base.packages import SUFFIX, find_library
+from opkiln._ops import registry
 
 
 def load_library(library: PathLike) -> Any:
@@ -17,10 +18,10 @@ def load_library(library: PathLike) -> Any:
     """
     name = os.fspath(library)
     if isinstance(library, str) and name.isidentifier():
-        path = native.find_library(name, f"{name}_ops")
+        path = find_library(name, f"{name}_ops")
         if path is None:
             raise ImportError(
-                f"there is no installed package {name} with lib/lib{name}_ops{native.SUFFIX}; "
+                f"there is no installed package {name} with lib/lib{name}_ops{SUFFIX}; "
                 "run `pip install --no-build-isolation .` in its project"
             )
     else:

@@ -1,10 +1,10 @@
 import keyword
 import re
 
-import torch
-
 _MAX_LENGTH = 48  # Leaves room for an op's name in ExecuTorch's 99 characters.
 _TAKEN = {"aten", "executorch", "opkiln", "prim", "prims", "torch"}
+_TORCH_OPS_ATTRIBUTES = {"higher_order", "import_module", "load_library", "loaded_libraries"}
+_MACROS = {"linux", "unix"}  # In compilers' GNU modes.
 
 
 def check_namespace(name: object) -> str:
@@ -16,8 +16,6 @@ def check_namespace(name: object) -> str:
         )
     if len(name) > _MAX_LENGTH:
         raise ValueError(f"name must have at most {_MAX_LENGTH} characters, got {len(name)}")
-    is_attribute = not isinstance(getattr(torch.ops, name), torch._ops._OpNamespace)
-    # In their GNU modes, compilers define the last two as macros.
-    if keyword.iskeyword(name) or is_attribute or name in _TAKEN | {"linux", "unix"}:
+    if keyword.iskeyword(name) or name in _TAKEN | _TORCH_OPS_ATTRIBUTES | _MACROS:
         raise ValueError(f"name can't be {name}, which is taken")
     return name

@@ -7,8 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from opkiln._base.packages import find_library
 from opkiln._kit.names import check_namespace
-from opkiln._ops import native
 from opkiln._version import __version__
 
 # Where each template goes.
@@ -53,7 +53,7 @@ def _check_package_name(name: str) -> None:
         spec = importlib.util.find_spec(spelling)
         is_module = spec is not None and spec.origin is not None
         is_taken = is_module or _is_installed(spelling) or spelling in sys.stdlib_module_names
-        is_earlier_build = native.find_library(spelling, f"{spelling}_ops") is not None
+        is_earlier_build = find_library(spelling, f"{spelling}_ops") is not None
         if spelling in _NEEDED_MODULES or (is_taken and not is_earlier_build):
             raise ValueError(f"name can't be {name}, since a Python package has that name")
 

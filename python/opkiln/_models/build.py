@@ -8,6 +8,7 @@ import torch
 
 from opkiln._base.checks import check_integer
 from opkiln._base.files import PathLike, check_writable
+from opkiln._base.limits import MAX_CONTEXT
 from opkiln._executorch.export import quiet_dependencies, write_program
 from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
 from opkiln._models.decoder import Decoder
@@ -15,7 +16,6 @@ from opkiln._models.llama import fuse
 from opkiln._ops import native
 from opkiln._text import methods
 
-MAX_CONTEXT = 2**20
 _CACHES = (".key_cache", ".value_cache")
 
 

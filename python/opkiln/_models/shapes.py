@@ -6,32 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from opkiln._base.shapes import FIELDS, SHAPES
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.model import convert_layer
 from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
-
-_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "tie_word_embeddings",
-    "max_position_embeddings",
-)
-SHAPES = {
-    "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3, True, 8192),
-    "Llama-3.2-1B": (128256, 2048, 8192, 16, 32, 8, True, 131072),
-    "Llama-3.2-3B": (128256, 3072, 8192, 28, 24, 8, True, 131072),
-    "Llama-3.1-8B": (128256, 4096, 14336, 32, 32, 8, False, 131072),
-}
 
 
 def named_config(name: str) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model("llama", **dict(zip(_FIELDS, SHAPES[name], strict=True)))
+    return AutoConfig.for_model("llama", **dict(zip(FIELDS, SHAPES[name], strict=True)))
 
 
 def random_model(

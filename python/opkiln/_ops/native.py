@@ -6,7 +6,6 @@ import functools
 import importlib.metadata
 import importlib.util
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,11 @@ from typing import Any
 import torch
 from packaging.version import Version
 
+from opkiln._base.packages import SUFFIX, find_library
+
 OLDEST_TORCH = "2.10"
 EXECUTORCH_VERSION = "1.6.0"
 INSTALL_EXECUTORCH = f"pip install executorch=={EXECUTORCH_VERSION}"
-
-SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
-
-
-def find_library(package: str, name: str) -> Path | None:
-    spec = importlib.util.find_spec(package)
-    # An editable install has two folders: the sources, and what was compiled.
-    folders = spec.submodule_search_locations if spec else None
-    paths = (Path(folder) / "lib" / f"lib{name}{SUFFIX}" for folder in folders or [])
-    return next((path for path in paths if path.exists()), None)
 
 
 def packaged_library(name: str) -> Path:

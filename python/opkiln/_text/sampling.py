@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-MAX_SEED = 2**32 - 1
 _BLOCK = 256
 _NOT_FINITE = "the model's logits hold NaN or infinity"
 
