@@ -9,14 +9,12 @@ import torch
 
 import opkiln
 from opkiln._base.progress import working_on
-from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli import hide_import_notices
 from opkiln._models.build import build_decoder, export_decoder
-from opkiln._text.codec import Codec, tokenizer_json
+from opkiln._text.codecs import codec_of_model
 from opkiln._text.constants import stop_tokens, text_constants
 from opkiln._text.generation import Stepper, generate
 from opkiln._text.program import TextProgram
-from opkiln._text.template import chat_template, raw_template
 
 # The first that can be had, and a prompt that suits it.
 MODELS = {
@@ -28,10 +26,10 @@ CONTEXT = 1024
 NEW_TOKENS = 96
 
 
-def open_model() -> tuple[str, Any, Any]:
+def open_model() -> tuple[str, Any]:
     for name in MODELS:
         try:
-            return name, opkiln.load_model(name, dtype=torch.float32), find_tokenizer(name)
+            return name, opkiln.load_model(name, dtype=torch.float32)
         except (OSError, ValueError) as error:
             print(error, file=sys.stderr)
     sys.exit("The demo needs one of these models, from the Hugging Face Hub or its cache.")
@@ -39,11 +37,14 @@ def open_model() -> tuple[str, Any, Any]:
 
 def main() -> None:
     hide_import_notices()
-    name, model, tokenizer = open_model()
-    codec = Codec(tokenizer_json(tokenizer))
-    prompt = codec.encode_prompt(MODELS[name], chat_template(tokenizer) or raw_template(tokenizer))
-    stops = stop_tokens(model, tokenizer)
-    constants = text_constants(model, tokenizer)
+    name, model = open_model()
+    codec = codec_of_model(model)
+    messages = [{"role": "user", "content": MODELS[name]}]
+    prompt = (
+        codec.encode_chat(messages) if codec.has_chat_template else codec.encode_raw(MODELS[name])
+    )
+    stops = stop_tokens(model, codec)
+    constants = text_constants(model, codec)
     print(f"Model: {name}\nPrompt: {MODELS[name]}")
     rows = []
 

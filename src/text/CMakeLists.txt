@@ -1,3 +1,3 @@
-add_library(opkiln_tokenizer STATIC bpe.cpp pattern.cpp steps.cpp tables.cpp tokenizer.cpp
+add_library(opkiln_tokenizer STATIC bpe.cpp codec.cpp pattern.cpp steps.cpp tables.cpp tokenizer.cpp
   unicode.cpp)
 target_include_directories(opkiln_tokenizer PUBLIC ..)

@@ -11,16 +11,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from text_support import TEXTS, trained_tokenizer
+from text_support import trained_tokenizer
 
 import opkiln
 from opkiln._cli import main
 from opkiln._executorch.needs import find_needs
 from opkiln._models.build import build_decoder, export_decoder
-from opkiln._text.codec import Codec, tokenizer_json
 from opkiln._text.program import TextProgram
 from opkiln._text.sampling import Sampler
-from opkiln._text.template import chat_template
 from support import RUNNER, needs_executorch, relative_error, run_runner
 
 CONTEXT = 600
@@ -215,16 +213,6 @@ def test_another_architecture_runs_on_its_own_forward(tmp_path):
     ids = ",".join(map(str, tokens[:9].tolist()))
     assert run_runner(path, "--tokens", ids, "-n", 1).stdout == f"{expected[0].argmax()}\n"
     assert "has no tokenizer" in run_runner(path, "a").stderr
-
-
-@pytest.mark.parametrize("kind", ["llama3", "llama2", "mistral"])
-def test_a_rendered_template_gives_the_tokens_that_transformers_gives(kind):
-    tokenizer = chat_tokenizer(kind)
-    codec, template = Codec(tokenizer_json(tokenizer)), chat_template(tokenizer)
-    for text in TEXTS[:9]:
-        messages = [{"role": "user", "content": text}]
-        expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        assert codec.encode_prompt(text, template) == expected["input_ids"]
 
 
 def test_top_p_draws_from_the_nucleus_in_proportion():

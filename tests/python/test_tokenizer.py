@@ -11,7 +11,7 @@ from text_support import BYTE_LEVEL, SENTENCE_PIECE, TEXTS, trained_tokenizer
 from tokenizers import Regex, Tokenizer, normalizers
 from tokenizers import pre_tokenizers as splitters
 
-from opkiln._text.codec import Codec, TextStream
+from opkiln._text.codec import Encoder, TextStream
 from opkiln._text.compile.vocabulary import tokenizer_tables
 from opkiln._text.template import Template
 from support import BUILD
@@ -56,7 +56,7 @@ def in_cpp(folder, tables, texts, template=PLAIN):
 
 
 def assert_follows(tokenizer, folder, texts):
-    codec, tables = Codec(tokenizer.to_str()), tokenizer_tables(tokenizer.to_str())
+    codec, tables = Encoder(tokenizer.to_str()), tokenizer_tables(tokenizer.to_str())
     added = tokenizer.get_added_tokens_decoder().values()
     special = [token.content for token in added if token.special]
     for text, (ids, decoded) in zip(texts, in_cpp(folder, tables, texts), strict=True):
@@ -111,7 +111,7 @@ def test_a_prompt_cannot_spell_a_special_token(kind, tmp_path):
 
 
 def test_a_stream_gives_only_whole_characters():
-    codec = Codec(trained_tokenizer("llama2").to_str())
+    codec = Encoder(trained_tokenizer("llama2").to_str())
     stream = TextStream(codec)
     assert [it for it in map(stream.push, codec.encode("a🦀")) if it] == [" ", "a", "🦀"]
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from opkiln._base.limits import MAX_CONTEXT
-from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli._common import (
     apply_threads,
     find_device,
@@ -18,12 +17,12 @@ from opkiln._cli._common import (
 from opkiln._cli._scheme import load_quantized, scheme_of
 from opkiln._executorch.threads import set_executorch_threads
 from opkiln._models.build import build_decoder, context_limit
-from opkiln._text.codec import MAX_PROMPT_BYTES, Codec, tokenizer_json
+from opkiln._text.codec import MAX_PROMPT_BYTES, Codec
+from opkiln._text.codecs import codec_of_model
 from opkiln._text.constants import stop_tokens
 from opkiln._text.generation import Stepper, check_prompt, generate
 from opkiln._text.program import TextProgram
 from opkiln._text.sampling import Sampler
-from opkiln._text.template import Template, chat_template, raw_template
 
 
 @dataclasses.dataclass
@@ -48,14 +47,14 @@ def _read_prompt(options: argparse.Namespace) -> str | list[int]:
     return data.decode(errors="surrogateescape")
 
 
-def _encode(
-    prompt: str | list[int], codec: Codec | None, template: Template | None, source: str
-) -> list[int]:
+def _encode(prompt: str | list[int], codec: Codec | None, options: argparse.Namespace) -> list[int]:
     if not isinstance(prompt, str):
         return prompt
-    if codec is None or template is None:
-        raise ValueError(f"{source} has no tokenizer; give the prompt as --tokens 1,2,3")
-    return codec.encode_prompt(prompt, template)
+    if codec is None:
+        raise ValueError(f"{options.model} has no tokenizer; give the prompt as --tokens 1,2,3")
+    if options.raw or not codec.has_chat_template:
+        return codec.encode_raw(prompt)
+    return codec.encode_chat([{"role": "user", "content": prompt}])
 
 
 def _check_ids(ids: list[int], vocabulary_size: int) -> None:
@@ -71,8 +70,7 @@ def _from_program(options: argparse.Namespace, prompt: str | list[int]) -> _Job:
     if options.threads:
         set_executorch_threads(options.threads)
     program = TextProgram(options.model)
-    template = (None if options.raw else program.chat_template) or program.raw_template
-    ids = _encode(prompt, program.codec, template, options.model)
+    ids = _encode(prompt, program.codec, options)
     _check_ids(ids, program.vocabulary_size)
     return _Job(program, ids, program.stop_tokens, program.codec)
 
@@ -82,16 +80,12 @@ def _from_model(options: argparse.Namespace, prompt: str | list[int]) -> _Job:
     model = load_quantized(options, keep_dtype=device.type == "cuda")
     if device.type == "cuda" and model.dtype == torch.float32:
         model.bfloat16()  # The tensor cores take only 16-bit activations.
-    codec = template = None
-    if (tokenizer := find_tokenizer(options.model)) is not None:
-        codec = Codec(tokenizer_json(tokenizer))
-        is_chat = isinstance(prompt, str) and not options.raw
-        template = (chat_template(tokenizer) if is_chat else None) or raw_template(tokenizer)
-    ids = _encode(prompt, codec, template, options.model)
+    codec = codec_of_model(model)
+    ids = _encode(prompt, codec, options)
     _check_ids(ids, model.config.get_text_config(decoder=True).vocab_size)
     limit = min(options.context or MAX_CONTEXT, context_limit(model))
     check_prompt(ids, limit)
-    stops = stop_tokens(model, tokenizer)
+    stops = stop_tokens(model, codec)
     # The cache need hold no more than this run can fill.
     decoder = build_decoder(model.to(device), min(limit, len(ids) + options.max_new_tokens))
     return _Job(decoder, ids, stops, codec)

@@ -1,10 +1,16 @@
 """Turns a prompt into tokens, and tokens into a stream of text."""
 
 import secrets
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from opkiln._text import methods
+from opkiln._text.compile.tables import pack_tables
+from opkiln._text.compile.vocabulary import tokenizer_tables
 from opkiln._text.template import Template
 
 MAX_PROMPT_BYTES = 2**24
@@ -17,7 +23,7 @@ def tokenizer_json(tokenizer: Any) -> str:
     return tokenizer.backend_tokenizer.to_str()
 
 
-class Codec:
+class Encoder:
     def __init__(self, definition: str) -> None:
         try:
             self._tokenizer = Tokenizer.from_str(definition)
@@ -69,7 +75,7 @@ class Codec:
 class TextStream:
     """Gives out text as tokens come, but never part of a character."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Encoder) -> None:
         self._codec = codec
         self._held: list[int] = []
 
@@ -84,3 +90,45 @@ class TextStream:
     def finish(self) -> str:
         held, self._held = self._held, []
         return self._codec.decode(held)
+
+
+class Codec:
+    """A model's way from text to ids and back. ``opkiln._text.codecs`` makes them."""
+
+    def __init__(
+        self, definition: str, raw: Template, chat: Template | None, stop_tokens: list[int]
+    ) -> None:
+        self._definition, self._encoder = definition, Encoder(definition)
+        self._raw, self._chat = raw, chat
+        self.has_chat_template = chat is not None
+        self.stop_tokens = stop_tokens
+
+    def encode_raw(self, text: str, special: bool = False, limit: int | None = None) -> list[int]:
+        return self._encoder.encode_prompt(text, self._raw)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
+    ) -> list[int]:
+        if self._chat is None or [message["role"] for message in messages] != ["user"]:
+            raise ValueError("the chat template serves only one message, the user's")
+        return self._encoder.encode_prompt(messages[0]["content"], self._chat)
+
+    def stream(self) -> TextStream:
+        return TextStream(self._encoder)
+
+    def constants(self) -> dict[str, Any]:
+        """The constant methods of a .pte. Says on stderr what C++ can't serve."""
+        constants = {
+            methods.TOKENIZER_JSON: pack_tables([zlib.compress(self._definition.encode())]),
+            methods.RAW_TEMPLATE: self._raw.pack(),
+        }
+        if self._chat:
+            constants[methods.CHAT_TEMPLATE] = self._chat.pack()
+        try:
+            constants[methods.TOKENIZER_TABLES] = tokenizer_tables(self._definition)
+        except ValueError as error:
+            print(
+                f"opkiln: opkiln-run will take only ids, as it can't run the tokenizer: {error}",
+                file=sys.stderr,
+            )
+        return constants

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from opkiln._text.codec import Codec, TextStream
+from opkiln._text.codec import Codec
 from opkiln._text.sampling import Sampler
 
 
@@ -63,7 +63,7 @@ def generate(
     """``write`` gets the text as it comes, or the ids if there is no codec."""
     check_prompt(prompt, decoder.context)
     sampler = sampler or Sampler()
-    stream = TextStream(codec) if codec else None
+    stream = codec.stream() if codec else None
     result = Generation(prompt)
     pieces: list[str] = []
 

@@ -1,20 +1,11 @@
 """An exported decoder in ExecuTorch's Python runtime."""
 
-import zlib
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 
 from opkiln._base.files import PathLike
 from opkiln._executorch.program import Program
 from opkiln._text import methods
-from opkiln._text.codec import Codec
-from opkiln._text.compile.tables import unpack_tables
-from opkiln._text.template import Template
-
-_T = TypeVar("_T")
-_MAX_TOKENIZER_BYTES = 2**28
+from opkiln._text.codecs import codec_of_program
 
 
 class TextProgram(Program):
@@ -34,24 +25,10 @@ class TextProgram(Program):
         self.vocabulary_size: int = self._forward.metadata.output_tensor_meta(0).sizes()[0]
         has_stops = self._constant(methods.STOP_TOKENS) is not None
         self.stop_tokens = list(self._load(methods.STOP_TOKENS).execute([])) if has_stops else []
-        self.codec = self._unpack(methods.TOKENIZER_JSON, _codec_of)
-        self.raw_template = self._unpack(methods.RAW_TEMPLATE, Template.unpack)
-        self.chat_template = self._unpack(methods.CHAT_TEMPLATE, Template.unpack)
+        self.codec = codec_of_program(self._constant, path)
 
     def step(self, tokens: list[int], position: int) -> torch.Tensor:
         for first in range(0, len(tokens), self.max_tokens):
             piece = torch.tensor(tokens[first : first + self.max_tokens])
             logits = self(piece, torch.tensor([position + first]))[0]
         return logits
-
-    def _unpack(self, method: str, read: Callable[[Any], _T]) -> _T | None:
-        packed = self._constant(method)
-        try:
-            return None if packed is None else read(packed)
-        except (ValueError, zlib.error) as error:
-            raise ValueError(f"{self._path}: {method} is damaged: {error}") from None
-
-
-def _codec_of(packed: torch.Tensor) -> Codec:
-    (compressed,) = unpack_tables(packed)
-    return Codec(zlib.decompressobj().decompress(compressed, _MAX_TOKENIZER_BYTES).decode())
