@@ -5,6 +5,39 @@
 
 namespace opkiln::core {
 
+Status Frame::set(const Argument& arg, const Scalar& value) {
+  const auto assign = [&](auto scalar) {
+    emplace<decltype(scalar)>(arg) = scalar;
+    return Status::success();
+  };
+  if (arg.optional && std::holds_alternative<std::monostate>(value)) return Status::success();
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    if (arg.kind == Kind::kInt) return assign(*integer);
+    if (arg.kind == Kind::kFloat) return assign(static_cast<double>(*integer));
+  } else if (const auto* real = std::get_if<double>(&value); real && arg.kind == Kind::kFloat) {
+    return assign(*real);
+  } else if (const auto* truth = std::get_if<bool>(&value); truth && arg.kind == Kind::kBool) {
+    return assign(*truth);
+  } else if (const auto* dtype = std::get_if<DType>(&value); dtype && arg.kind == Kind::kDType) {
+    return assign(*dtype);
+  } else if (const auto* name = std::get_if<std::string>(&value);
+             name && arg.kind == Kind::kChoice) {
+    return set_choice(arg, *name);
+  } else if (const auto* values = std::get_if<std::vector<int64_t>>(&value);
+             values && arg.kind == Kind::kIntList) {
+    IntList* list = nullptr;
+    OPKILN_TRY(emplace_list(arg, values->size(), list));
+    std::copy(values->begin(), values->end(), list->values);
+    return Status::success();
+  }
+  return Status::error("%s is given a value of the wrong type", arg.name);
+}
+
+Status Frame::set_default(const Argument& arg) {
+  OPKILN_REQUIRE(arg.default_value != nullptr, "%s is missing, and has no default", arg.name);
+  return set(arg, arg.default_scalar);
+}
+
 Status Frame::set_choice(const Argument& arg, std::string_view name) {
   const auto found = std::find(arg.choice_names.begin(), arg.choice_names.end(), name);
   OPKILN_REQUIRE(found != arg.choice_names.end(), "%s must be one of %s, got \"%.*s\"", arg.name,

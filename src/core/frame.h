@@ -32,6 +32,12 @@ class Frame {
     return value ? &*value : nullptr;
   }
 
+  // Refuses a value of another type than the argument's. An integer can serve as a float.
+  Status set(const Argument& arg, const Scalar& value);
+
+  // For an input that a stored program leaves out, since the op gained it later.
+  Status set_default(const Argument& arg);
+
   Status set_choice(const Argument& arg, std::string_view name);
 
   // These refuse what the fixed-size members can't hold.

@@ -62,7 +62,7 @@ Status compile_argument(Operator& op, Argument& arg) {
                  "only integers can be symbolic()");
   if (arg.kind == Kind::kChoice) arg.choice_names = split_choices(arg.choices ? arg.choices : "");
   OPKILN_REQUIRE(arg.min <= arg.max, "its range() is empty");
-  OPKILN_TRY(check_default(arg));
+  OPKILN_TRY(parse_default(arg));
   return arg.is_tensor() ? compile_tensor(op, arg) : Status::success();
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "core/shape_rule.h"
@@ -17,11 +18,16 @@ using detail::Role;
 // It lies just past the op's own struct of arguments.
 inline constexpr size_t kEmptyOutputOffset = detail::kMaxArgsBytes;
 
+// The value of an argument that is no tensor, or None.
+using Scalar =
+    std::variant<std::monostate, int64_t, double, bool, std::string, std::vector<int64_t>, DType>;
+
 // A declared argument, with its strings parsed.
 struct Argument : detail::ArgSpec {
   ShapeRule shape_rule;
   std::optional<int> dtype_argument;  // dtype_source, as an index.
   std::vector<std::string> choice_names;
+  Scalar default_scalar;  // default_value, if there is one.
 
   bool is_tensor() const { return kind == Kind::kTensor; }
   bool is_output() const { return role == Role::kOutput; }

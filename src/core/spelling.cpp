@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <locale>
+#include <optional>
+#include <sstream>
 #include <string>
 
 namespace opkiln::core {
@@ -25,24 +28,27 @@ bool is_wrapped(std::string_view text, char open, char close) {
 
 std::string_view unwrap(std::string_view text) { return text.substr(1, text.size() - 2); }
 
-bool is_integer_for(const Argument& arg, std::string_view text) {
+std::optional<int64_t> integer_for(const Argument& arg, std::string_view text) {
   int64_t value = 0;
   const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && stop == text.data() + text.size() && value >= arg.min &&
-         value <= arg.max;
+  const bool is_whole = error == std::errc() && stop == text.data() + text.size();
+  return is_whole && value >= arg.min && value <= arg.max ? std::optional(value) : std::nullopt;
 }
 
-bool is_list_for(const Argument& arg, std::string_view text) {
-  if (!is_wrapped(text, '[', ']')) return false;
+std::optional<std::vector<int64_t>> list_for(const Argument& arg, std::string_view text) {
+  if (!is_wrapped(text, '[', ']')) return std::nullopt;
+  std::vector<int64_t> values;
   for (text = unwrap(text); !text.empty();) {
     const size_t comma = std::min(text.find(','), text.size());
-    if (!is_integer_for(arg, text.substr(0, comma))) return false;
+    const std::optional<int64_t> value = integer_for(arg, text.substr(0, comma));
+    if (!value) return std::nullopt;
+    values.push_back(*value);
     text.remove_prefix(std::min(text.find_first_not_of(' ', comma + 1), text.size()));
   }
-  return true;
+  return values;
 }
 
-// By hand, since strtod follows the locale and Apple's from_chars reads no floats.
+// Only the spellings that Python and PyTorch's schemas both take.
 bool is_number(std::string_view text) {
   const auto accept = [&](std::string_view any_of) {
     const bool found = !text.empty() && any_of.find(text[0]) != std::string_view::npos;
@@ -64,24 +70,42 @@ bool is_number(std::string_view text) {
   return text.empty();
 }
 
-bool is_choice_for(const Argument& arg, std::string_view text) {
-  return (is_wrapped(text, '\'', '\'') || is_wrapped(text, '"', '"')) &&
-         std::count(arg.choice_names.begin(), arg.choice_names.end(), unwrap(text)) != 0;
+// strtod follows the program's locale, and Apple's from_chars reads no floats.
+std::optional<double> number_in(std::string_view text) {
+  std::istringstream stream{std::string(text)};
+  stream.imbue(std::locale::classic());
+  double value = 0;
+  return is_number(text) && stream >> value ? std::optional(value) : std::nullopt;
 }
 
-// Null if the default is right.
-const char* expected_default(const Argument& arg, std::string_view text) {
+std::optional<bool> truth_in(std::string_view text) {
+  return text == "True" || text == "False" ? std::optional(text == "True") : std::nullopt;
+}
+
+std::optional<std::string> choice_for(const Argument& arg, std::string_view text) {
+  const bool is_choice =
+      (is_wrapped(text, '\'', '\'') || is_wrapped(text, '"', '"')) &&
+      std::count(arg.choice_names.begin(), arg.choice_names.end(), unwrap(text)) != 0;
+  return is_choice ? std::optional<std::string>(unwrap(text)) : std::nullopt;
+}
+
+// Returns null, or what the default should have been.
+const char* read_default(Argument& arg, std::string_view text) {
+  const auto keep = [&](const auto& value, const char* expected) {
+    if (value) arg.default_scalar = *value;
+    return value ? nullptr : expected;
+  };
   switch (arg.kind) {
     case Kind::kInt:
-      return is_integer_for(arg, text) ? nullptr : "an integer in its range";
+      return keep(integer_for(arg, text), "an integer in its range");
     case Kind::kFloat:
-      return is_number(text) ? nullptr : "a number such as 0.5 or 1e-5";
+      return keep(number_in(text), "a number such as 0.5 or 1e-5");
     case Kind::kBool:
-      return text == "True" || text == "False" ? nullptr : "True or False";
+      return keep(truth_in(text), "True or False");
     case Kind::kChoice:
-      return is_choice_for(arg, text) ? nullptr : "one of its choices, in quotes";
+      return keep(choice_for(arg, text), "one of its choices, in quotes");
     case Kind::kIntList:
-      return is_list_for(arg, text) ? nullptr : "a list such as [1, 1], in its range";
+      return keep(list_for(arg, text), "a list such as [1, 1], in its range");
     case Kind::kTensor:
       return "None";
     case Kind::kDType:
@@ -101,13 +125,13 @@ Status check_argument_name(const Argument& arg) {
   return Status::success();
 }
 
-Status check_default(const Argument& arg) {
+Status parse_default(Argument& arg) {
   if (arg.default_value == nullptr) return Status::success();
   if (std::string_view(arg.default_value) == "None") {
     OPKILN_REQUIRE(arg.optional, "its default is None, so its member must be a std::optional");
     return Status::success();
   }
-  const char* expected = expected_default(arg, arg.default_value);
+  const char* expected = read_default(arg, arg.default_value);
   OPKILN_REQUIRE(expected == nullptr, "its default, %s, must be %s", arg.default_value, expected);
   return Status::success();
 }

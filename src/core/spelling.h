@@ -7,6 +7,8 @@
 namespace opkiln::core {
 
 Status check_argument_name(const Argument& arg);
-Status check_default(const Argument& arg);
+
+// Sets default_scalar.
+Status parse_default(Argument& arg);
 
 }  // namespace opkiln::core

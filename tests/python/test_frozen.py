@@ -18,11 +18,22 @@ PROGRAM = DATA / "text_v1.pte"
 EXPECTED = load_file(DATA / "v1.expected")
 
 
-def test_schemas_never_change():
-    """A .pte holds every argument, so even a new one with a default would break it."""
-    ops = [op for op in registry.declarations() if op.library == "opkiln"]
-    schemas = {str(op.packet.out._schema) for op in ops}
-    assert schemas == set((DATA / "schemas.txt").read_text().splitlines())
+def test_a_stored_ops_schema_only_gains_inputs_with_defaults_at_its_end():
+    ops = {op.name: op for op in registry.declarations() if op.library == "opkiln"}
+    frozen = [torch._C.parse_schema(it) for it in (DATA / "schemas.txt").read_text().splitlines()]
+    names = {schema.name.removeprefix("opkiln::") for schema in frozen}
+    assert names >= {name for name in ops if not name.startswith("_")}
+
+    def described(arguments):
+        return [(it.name, str(it.real_type), it.default_value, it.is_write) for it in arguments]
+
+    for stored in frozen:
+        today = ops[stored.name.removeprefix("opkiln::")].packet.out._schema.arguments
+        inputs = sum(not it.kwarg_only for it in stored.arguments)
+        gained = [it for it in today[inputs:] if not it.kwarg_only]
+        kept = today[:inputs] + today[inputs + len(gained) :]
+        assert described(kept) == described(stored.arguments), stored.name
+        assert all(it.has_default_value() for it in gained), stored.name
 
 
 @pytest.mark.parametrize(

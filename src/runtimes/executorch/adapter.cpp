@@ -45,7 +45,12 @@ core::Registry& registry() {
   return *instance;
 }
 
-// The stack holds the arguments in the order of the .out schema, so an index serves both.
+// A stack holds the inputs, the outputs, and a slot for the returned value. A program that was
+// exported before the op gained its last inputs has fewer, so outputs count from the end.
+et::EValue& output_of(const core::Operator& op, Stack stack, int index) {
+  return *stack[stack.size() - 1 - (op.args.size() - index)];
+}
+
 class ExecuTorchHost final : public core::Host {
  public:
   ExecuTorchHost(const core::Operator& op, et::KernelRuntimeContext& context, Stack stack)
@@ -58,8 +63,8 @@ class ExecuTorchHost final : public core::Host {
 
   Status allocate_output(int index, TensorView& view) override {
     const char* name = op_.args[index].name;
-    OPKILN_REQUIRE(stack_[index]->isTensor(), "the program gives no tensor for %s", name);
-    const Tensor& tensor = stack_[index]->toTensor();
+    OPKILN_REQUIRE(output(index).isTensor(), "the program gives no tensor for %s", name);
+    const Tensor& tensor = output(index).toTensor();
     const DType planned = from_scalar_type(tensor.scalar_type());
     OPKILN_REQUIRE(planned == view.dtype && tensor.dim() == view.rank,
                    "%s is %s with %d dimensions, but the program planned %s with %d", name,
@@ -79,7 +84,7 @@ class ExecuTorchHost final : public core::Host {
     std::copy_n(view.sizes, view.rank, sizes);
     const bool resized =
         std::equal(sizes, sizes + view.rank, view.sizes) &&
-        et::resize_tensor(stack_[index]->toTensor(), {sizes, static_cast<size_t>(view.rank)}) ==
+        et::resize_tensor(output(index).toTensor(), {sizes, static_cast<size_t>(view.rank)}) ==
             et::Error::Ok;
     OPKILN_REQUIRE(resized, "%s needs %" PRId64 " elements, which the program was not exported for",
                    op_.args[index].name, view.numel());
@@ -99,6 +104,8 @@ class ExecuTorchHost final : public core::Host {
 #endif
 
  private:
+  et::EValue& output(int index) const { return output_of(op_, stack_, index); }
+
   void* borrow(int64_t bytes) override {
     const et::Result<void*> memory = context_.allocate_temp(bytes, kScratchAlignment);
     return memory.ok() ? *memory : nullptr;
@@ -160,14 +167,16 @@ Status read_argument(const et::EValue& value, const Argument& arg, core::Frame& 
 }
 
 Status run(const core::Operator& op, et::KernelRuntimeContext& context, Stack stack) {
-  // The last slot is the returned value, which the program makes an alias of the outputs.
-  OPKILN_REQUIRE(stack.size() == op.args.size() + 1,
+  const int given = static_cast<int>(stack.size()) - op.output_count() - 1;
+  OPKILN_REQUIRE(given >= 0 && given <= op.input_count &&
+                     (given == op.input_count || op.args[given].default_value != nullptr),
                  "the program passes %zu values, not %zu; it was exported with another version of "
                  "this op",
                  stack.size(), op.args.size() + 1);
   core::Frame frame(op);
   for (int index = 0; index < op.input_count; ++index) {
-    OPKILN_TRY(read_argument(*stack[index], op.args[index], frame));
+    const Argument& arg = op.args[index];
+    OPKILN_TRY(index < given ? read_argument(*stack[index], arg, frame) : frame.set_default(arg));
   }
   ExecuTorchHost host(op, context, stack);
   return core::call(op, frame, host, registry().isa());
@@ -183,7 +192,7 @@ Status run_traced(const core::Operator& op, et::KernelRuntimeContext& context, S
   };
   char name[160];
   std::snprintf(name, sizeof(name), "native_call_%s %d -> %d", op.out_name.c_str(), width(0),
-                width(op.args.size() - 1));
+                width(stack.size() - 2));
   const et::internal::EventTracerProfileOpScope event(context.internal_event_tracer(), name);
   return run(op, context, stack);
 }

@@ -98,39 +98,26 @@ const core::Operator& find_op(const std::string& name) {
 }
 
 Status set_argument(const core::Argument& arg, const Value& value, core::Frame& frame) {
-  switch (arg.kind) {
-    case core::Kind::kTensor:
-      frame.emplace<TensorView>(arg) = std::get<Tensor>(value).view;
-      break;
-    case core::Kind::kInt:
-      frame.emplace<int64_t>(arg) = std::get<int64_t>(value);
-      break;
-    case core::Kind::kFloat:
-      frame.emplace<double>(arg) = std::get<double>(value);
-      break;
-    case core::Kind::kBool:
-      frame.emplace<bool>(arg) = std::get<bool>(value);
-      break;
-    case core::Kind::kDType:
-      frame.emplace<DType>(arg) = std::get<DType>(value);
-      break;
-    case core::Kind::kChoice:
-      return frame.set_choice(arg, std::get<std::string>(value));
-    case core::Kind::kIntList: {
-      const auto& values = std::get<std::vector<int64_t>>(value);
-      IntList* list = nullptr;
-      OPKILN_TRY(frame.emplace_list(arg, values.size(), list));
-      std::copy(values.begin(), values.end(), list->values);
-    }
-  }
-  return Status::success();
+  return std::visit(
+      [&](const auto& held) {
+        if constexpr (std::is_same_v<decltype(held), const Tensor&>) {
+          frame.emplace<TensorView>(arg) = held.view;
+          return Status::success();
+        } else {
+          return frame.set(arg, held);
+        }
+      },
+      value);
 }
 
 Status call(const core::Operator& op, const Arguments& arguments, TestHost& host, Isa isa) {
   core::Frame frame(op);
   for (const core::Argument& arg : op.args) {
-    if (arg.is_output() || (arg.optional && arguments.count(arg.name) == 0)) continue;
-    OPKILN_TRY(set_argument(arg, arguments.at(arg.name), frame));
+    if (arguments.count(arg.name) != 0) {
+      OPKILN_TRY(set_argument(arg, arguments.at(arg.name), frame));
+    } else if (!arg.is_output() && !arg.optional) {
+      OPKILN_TRY(frame.set_default(arg));
+    }
   }
   return core::call(op, frame, host, isa);
 }

@@ -46,7 +46,7 @@ class Tensor {
 
 using Value = std::variant<int64_t, Tensor, double, bool, std::string, std::vector<int64_t>, DType>;
 
-// By name. An optional argument that is left out is None.
+// By name. An argument that is left out is None if it is optional, and otherwise has its default.
 using Arguments = std::map<std::string, Value>;
 
 struct Result {
