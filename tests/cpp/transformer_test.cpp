@@ -30,7 +30,9 @@ TEST(Swiglu, MatchesTheReference) {
     const Tensor x =
         Tensor::uniform(any_float(random), {between(random, 0, 70), 2 * between(random, 0, 400)},
                         -limit, limit, random);
-    expect_kernels_match_reference("opkiln::_swiglu", {{"gate_and_up", x}}, 3e-7 * limit * limit);
+    const std::string activation = seed % 2 == 0 ? "silu" : "gelu_tanh";
+    expect_kernels_match_reference(
+        "opkiln::_swiglu", {{"gate_and_up", x}, {"activation", activation}}, 3e-7 * limit * limit);
   }
 }
 
@@ -99,6 +101,9 @@ TEST(Attention, MatchesTheReference) {
     for (const char* norm : {"query_norm", "key_norm"}) {
       if (seed % 4 == 0)
         arguments.emplace(norm, Tensor::uniform(any_float(random), {size}, 0, 1, random));
+    }
+    if (seed % 2 == 0) {
+      arguments.insert({{"query_scale", 8.0}, {"key_scale", 2.0}, {"value_scale", 4.0}});
     }
     // A key near a tie can round to either float16.
     expect_kernels_match_reference("opkiln::_attention", arguments, 2e-4);

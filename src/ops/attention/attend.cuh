@@ -33,20 +33,21 @@ struct Tile {
     for (int done = 0; done < Size * kPositions / 8; done += kThreads) {
       const int index = done + threadIdx.x;
       const int feature = index / (kPositions / 8);
-      const int place = index % (kPositions / 8) * 8;
-      const bool inside = feature < size && first + place <= span.last;
-      const int at = place / kKeyBlock * kKeyBlock * size + feature * kKeyBlock + place % kKeyBlock;
-      start_copy(problem, &keys[feature][place], problem.keys + start + (inside ? at : 0), inside);
+      const int offset = index % (kPositions / 8) * 8;
+      const bool inside = feature < size && first + offset <= span.last;
+      const int at =
+          offset / kKeyBlock * kKeyBlock * size + feature * kKeyBlock + offset % kKeyBlock;
+      start_copy(problem, &keys[feature][offset], problem.keys + start + (inside ? at : 0), inside);
     }
 #pragma unroll 2
     for (int done = 0; done < Size * kPositions / 8; done += kThreads) {
       const int index = done + threadIdx.x;
-      const int place = index / (Size / 8);
+      const int offset = index / (Size / 8);
       const int feature = index % (Size / 8) * 8;
       const bool inside =
-          feature < size && first + place >= span.first && first + place <= span.last;
-      start_copy(problem, &values[place][feature],
-                 problem.values + start + (inside ? place * size + feature : 0), inside);
+          feature < size && first + offset >= span.first && first + offset <= span.last;
+      start_copy(problem, &values[offset][feature],
+                 problem.values + start + (inside ? offset * size + feature : 0), inside);
     }
     asm volatile("cp.async.commit_group;");
   }
@@ -146,10 +147,11 @@ class Rows {
         continue;
       }
       const int64_t at = shape.output_at(key_head, row);
-      if (problem.dtype == DType::kFloat32) write(static_cast<float*>(problem.y) + at, 1 / total);
-      if (problem.dtype == DType::kFloat16) write(static_cast<__half*>(problem.y) + at, 1 / total);
+      const float factor = 1 / (total * problem.value_scale);
+      if (problem.dtype == DType::kFloat32) write(static_cast<float*>(problem.y) + at, factor);
+      if (problem.dtype == DType::kFloat16) write(static_cast<__half*>(problem.y) + at, factor);
       if (problem.dtype == DType::kBFloat16)
-        write(static_cast<__nv_bfloat16*>(problem.y) + at, 1 / total);
+        write(static_cast<__nv_bfloat16*>(problem.y) + at, factor);
     }
   }
 

@@ -33,6 +33,11 @@ Status check_attention(const AttentionArgs& args, Context& /*context*/) {
   OPKILN_REQUIRE(size > 0 && size % 16 == 0 && size <= kMaxHeadSize,
                  "key_cache must have a head size that is a multiple of 16 up to %d, got %" PRId64,
                  kMaxHeadSize, size);
+  for (const double scale : {args.query_scale, args.key_scale, args.value_scale}) {
+    OPKILN_REQUIRE(scale >= 0x1p-50 && scale <= 0x1p50,
+                   "query_scale, key_scale and value_scale must be from 2^-50 to 2^50, got %g",
+                   scale);
+  }
   const AttentionShape shape(args);
   OPKILN_REQUIRE(shape.capacity <= kMaxPositions,
                  "key_cache can hold at most %" PRId64 " positions", kMaxPositions);
@@ -77,9 +82,9 @@ Status attention_reference(const AttentionArgs& args, Context& context) {
       const int64_t value = shape.input_at(token, shape.heads + shape.key_heads + head);
       for (int d = 0; d < shape.size; ++d) {
         keys[shape.key_at(head, start + token) + d * kKeyBlock] =
-            Float16(static_cast<float>(key[d]));
-        values[shape.value_at(head, start + token) + d] =
-            Float16(load_float(args.qkv.data, args.qkv.dtype, value + d));
+            Float16(static_cast<float>(key[d] * args.key_scale));
+        values[shape.value_at(head, start + token) + d] = Float16(static_cast<float>(
+            load_float(args.qkv.data, args.qkv.dtype, value + d) * args.value_scale));
       }
     }
   }
@@ -93,7 +98,7 @@ Status attention_reference(const AttentionArgs& args, Context& context) {
       for (int d = 0; d < shape.size; ++d) {
         sum += query[d] * keys[shape.key_at(key_head, position) + d * kKeyBlock];
       }
-      return sum * args.scale;
+      return sum * args.scale / args.key_scale;
     };
     double peak = -HUGE_VAL;
     for (int64_t at = shape.first_visible(last); at <= last; ++at) peak = std::max(peak, score(at));
@@ -107,7 +112,7 @@ Status attention_reference(const AttentionArgs& args, Context& context) {
     }
     for (int d = 0; d < shape.size; ++d) {
       store_float(args.y.data, args.y.dtype, index * shape.size + d,
-                  static_cast<float>(sum[d] / total));
+                  static_cast<float>(sum[d] / total / args.value_scale));
     }
   });
   return Status::success();
@@ -119,9 +124,9 @@ OPKILN_OP(_rotary_angles, RotaryAnglesArgs) {
   using Args = RotaryAnglesArgs;
   op.doc("The rotations of a run of tokens, which every layer's attention shares.");
   op.input(&Args::tokens, "tokens", "[T]", DType::kInt64, "Only their number matters.");
-  op.input(&Args::position, "position", "[1]", DType::kInt64, "The place of the first token.");
+  op.input(&Args::position, "position", "[1]", DType::kInt64, "The position of the first token.");
   op.input(&Args::frequencies, "frequencies", "[P]", DType::kFloat32,
-           "Each pair's turn for one place.");
+           "RoPE's angle for each pair of features, per position.");
   op.scalar(&Args::gain, "gain", "Multiplies every cosine and sine.");
   op.output(&Args::angles, "angles", "[T, 2, P]", DType::kFloat32, "The cosines, then the sines.");
   op.kernel(Device::kCpu, rotary_angles);
@@ -133,13 +138,14 @@ OPKILN_OP(_attention, AttentionArgs) {
   op.input(&Args::qkv, "qkv", "[T, (heads + 2 * G) * D]", kFloats, "Queries, keys, then values.");
   op.input(&Args::angles, "angles", "[T, 2, D / 2]", DType::kFloat32, "From _rotary_angles.");
   op.input(&Args::position, "position", "[1]", DType::kInt64,
-           "The place of the first token. Past the cache it is an error, or zeros on a GPU.");
+           "The position of the first token. Past the cache it is an error, or zeros on a GPU.");
   op.mutated(&Args::key_cache, "key_cache", "[G, B, D, 16]", DType::kFloat16,
-             "Keys, in blocks of 16 places. What no call has written is never used.");
+             "Keys, in blocks of 16 positions. What no call has written is never used.");
   op.mutated(&Args::value_cache, "value_cache", "[G, 16 * B, D]", DType::kFloat16, "Values.");
   op.scalar(&Args::heads, "heads", "How many queries a token has.").range(1, kMaxHeads);
   op.scalar(&Args::scale, "scale", "Multiplies the scores.");
-  op.scalar(&Args::window, "window", "How many places a token sees, its own included, if not all.")
+  op.scalar(&Args::window, "window",
+            "How many positions a token sees, its own included, if not all.")
       .range(1, INT32_MAX)
       .defaults_to("None");
   op.input(&Args::query_norm, "query_norm", "[D]", kFloats,
@@ -148,6 +154,13 @@ OPKILN_OP(_attention, AttentionArgs) {
   op.input(&Args::key_norm, "key_norm", "[D]", kFloats, "The same for each key.")
       .defaults_to("None");
   op.scalar(&Args::eps, "eps", "Added to those norms' mean squares.").defaults_to("0.0");
+  op.scalar(&Args::query_scale, "query_scale", "As key_scale, where a GPU rounds the queries.")
+      .defaults_to("1.0");
+  op.scalar(&Args::key_scale, "key_scale",
+            "The cache holds the keys times this, a power of two that brings them into float16's "
+            "range.")
+      .defaults_to("1.0");
+  op.scalar(&Args::value_scale, "value_scale", "The same for the values.").defaults_to("1.0");
   op.output(&Args::y, "y", "[T, heads * D]", dtype_of("qkv"), "Each query's mix of values.");
   op.check(check_attention);
   op.kernel(Device::kCpu, attention_reference);

@@ -50,6 +50,8 @@ struct Rotation {
   Gains query_norm;
   Gains key_norm;
   float eps;
+  float query_scale;
+  float key_scale;
 };
 
 // A warp for each head of each token. A lane has features d and d + size / 2, for a few d.
@@ -99,6 +101,9 @@ __global__ void __launch_bounds__(kThreads)
   const Gains gains = is_query ? rotation.query_norm : rotation.key_norm;
   const bool is_normed = !is_value && gains.data != nullptr;
   const float scale = is_normed ? rsqrtf(warp_sum(squares) / shape.size + rotation.eps) : 1;
+  const float stored_scale = is_query   ? rotation.query_scale
+                             : is_value ? problem.value_scale
+                                        : rotation.key_scale;
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {
     const int d = lane + i * kWarpSize;
@@ -110,8 +115,8 @@ __global__ void __launch_bounds__(kThreads)
     }
     const float2 turn = turns[i];
     if (!is_value) x = {x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y};
-    target[d * stride] = Float16(x.x);
-    target[(half + d) * stride] = Float16(x.y);
+    target[d * stride] = Float16(x.x * stored_scale);
+    target[(half + d) * stride] = Float16(x.y * stored_scale);
   }
 }
 
@@ -141,7 +146,7 @@ __global__ void __launch_bounds__(kMaxHeadSize, 1)
     mixes[split] = split < used ? __ldcg(source + split * shape.size) : 0;
   }
   const float weight = exp2f(softmax.x - warp_max(softmax.x));
-  const float total = warp_sum(weight * softmax.y);
+  const float total = warp_sum(weight * softmax.y) * problem.value_scale;
   float sum = 0;
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {
@@ -194,14 +199,20 @@ Status attention_cuda(const AttentionArgs& args, Context& context) {
                   args.value_cache.as<Float16>(),
                   args.y.data,
                   args.y.dtype,
-                  static_cast<float>(args.scale * M_LOG2E)};
+                  static_cast<float>(args.scale / args.query_scale / args.key_scale * M_LOG2E),
+                  static_cast<float>(args.value_scale)};
   problem.has_aligned_caches = are_aligned(problem.keys, problem.values);
   OPKILN_TRY(context.scratch(problem.queries, args.y.numel()));
   Queue queue{context};
   OPKILN_TRY(current_features(queue.features));
 
-  const Rotation rotation{args.qkv.data, args.angles.as<float>(), Gains(args.query_norm),
-                          Gains(args.key_norm), static_cast<float>(args.eps)};
+  const Rotation rotation{args.qkv.data,
+                          args.angles.as<float>(),
+                          Gains(args.query_norm),
+                          Gains(args.key_norm),
+                          static_cast<float>(args.eps),
+                          static_cast<float>(args.query_scale),
+                          static_cast<float>(args.key_scale)};
   auto* rotate =
       visit_float(args.qkv.dtype, [](auto zero) { return &rotate_kernel<decltype(zero)>; });
   const dim3 blocks(shape.tokens, ceil_div(shape.heads + 2 * shape.key_heads, kWarps));

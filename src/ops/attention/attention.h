@@ -44,6 +44,9 @@ struct AttentionArgs {
   std::optional<TensorView> query_norm;
   std::optional<TensorView> key_norm;
   double eps = 0;
+  double query_scale = 1;
+  double key_scale = 1;
+  double value_scale = 1;
   TensorView y;
 };
 

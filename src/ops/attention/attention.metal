@@ -36,9 +36,9 @@ struct Shape {
 
   bool fits() const { return start >= 0 && start <= capacity - tokens; }
   long query_at(long token, int head) const { return (token * heads + head) * size; }
-  long value_at(long key_head, int place) const { return (key_head * capacity + place) * size; }
-  long key_at(long key_head, int place) const {
-    return value_at(key_head, place - place % kKeyBlock) + place % kKeyBlock;
+  long value_at(long key_head, int slot) const { return (key_head * capacity + slot) * size; }
+  long key_at(long key_head, int slot) const {
+    return value_at(key_head, slot - slot % kKeyBlock) + slot % kKeyBlock;
   }
 };
 
@@ -47,20 +47,23 @@ struct Shape {
 kernel void rotate_heads(device const void* qkv, device const float* angles,
                          device const void* query_norm, device const void* key_norm,
                          device float* queries, device half* keys, device half* values,
-                         constant ulong& dtypes, constant float& eps, OPKILN_SHAPE_PARAMETERS,
+                         constant ulong& dtypes, constant float& eps, constant float& key_scale,
+                         constant float& value_scale, OPKILN_SHAPE_PARAMETERS,
                          uint2 group [[threadgroup_position_in_grid]],
                          uint lane [[thread_index_in_simdgroup]]) {
   const Shape shape = OPKILN_SHAPE;
   if (!shape.fits()) return;
   const int head = group.x;
   const long token = group.y;
-  const int place = static_cast<int>(shape.start + token);
+  const int slot = static_cast<int>(shape.start + token);
   const Floats x = {qkv, dtype_at(dtypes, 0)};
   const long first = (token * (shape.heads + 2 * shape.key_heads) + head) * shape.size;
   const int key_head = head - shape.heads;
   if (key_head >= shape.key_heads) {
-    const long at = shape.value_at(key_head - shape.key_heads, place);
-    for (int d = lane; d < shape.size; d += tiles::kLanes) values[at + d] = half(x[first + d]);
+    const long at = shape.value_at(key_head - shape.key_heads, slot);
+    for (int d = lane; d < shape.size; d += tiles::kLanes) {
+      values[at + d] = half(x[first + d] * value_scale);
+    }
     return;
   }
 
@@ -83,18 +86,19 @@ kernel void rotate_heads(device const void* qkv, device const float* angles,
       queries[shape.query_at(token, head) + d] = turned.x;
       queries[shape.query_at(token, head) + pairs + d] = turned.y;
     } else {
-      keys[shape.key_at(key_head, place) + d * kKeyBlock] = half(turned.x);
-      keys[shape.key_at(key_head, place) + (pairs + d) * kKeyBlock] = half(turned.y);
+      keys[shape.key_at(key_head, slot) + d * kKeyBlock] = half(turned.x * key_scale);
+      keys[shape.key_at(key_head, slot) + (pairs + d) * kKeyBlock] = half(turned.y * key_scale);
     }
   }
 }
 
-// A threadgroup for each query. Its SIMD groups take turns at runs of 32 places, each with a
-// softmax of its own that it rescales as it goes. A lane scores one place, then mixes a few
+// A threadgroup for each query. Its SIMD groups take turns at runs of 32 positions, each with a
+// softmax of its own that it rescales as it goes. A lane scores one position, then mixes a few
 // features.
 kernel void attend(device const float* queries, device const half* keys, device const half* values,
                    device void* y, constant ulong& dtypes, constant float& scale,
-                   OPKILN_SHAPE_PARAMETERS, uint2 group [[threadgroup_position_in_grid]],
+                   constant float& value_scale, OPKILN_SHAPE_PARAMETERS,
+                   uint2 group [[threadgroup_position_in_grid]],
                    uint index [[thread_index_in_threadgroup]]) {
   const int simdgroups = tiles::kVectorSimdgroups;
   threadgroup float weights[simdgroups][tiles::kLanes];
@@ -141,9 +145,9 @@ kernel void attend(device const float* queries, device const half* keys, device 
       const int d = i * tiles::kLanes + lane;
       if (d >= shape.size) continue;
       mixed[i] *= decay;
-      for (int place = max(run, first); place <= min(run + tiles::kLanes - 1, last); ++place) {
-        const float value = float(values[shape.value_at(key_head, place) + d]);
-        mixed[i] = fma(weights[own][place - run], value, mixed[i]);
+      for (int slot = max(run, first); slot <= min(run + tiles::kLanes - 1, last); ++slot) {
+        const float value = float(values[shape.value_at(key_head, slot) + d]);
+        mixed[i] = fma(weights[own][slot - run], value, mixed[i]);
       }
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
@@ -167,6 +171,6 @@ kernel void attend(device const float* queries, device const half* keys, device 
       sum += mixes[other][d] * decay;
       divisor += totals[other] * decay;
     }
-    results.set(query + d, sum / divisor);
+    results.set(query + d, sum / (divisor * value_scale));
   }
 }

@@ -25,8 +25,8 @@ Status rotary_angles(const RotaryAnglesArgs& args, Context& context) {
 // Only ExecuTorch weighs the work, and only there can the host read the position.
 double work_of(const AttentionArgs& args, const AttentionShape& shape) {
   const bool is_known = args.position.device == Device::kCpu;
-  const int64_t places = is_known ? *args.position.as<int64_t>() + shape.tokens : shape.capacity;
-  return 2.0 * args.y.numel() * std::min(places, shape.window);
+  const int64_t positions = is_known ? *args.position.as<int64_t>() + shape.tokens : shape.capacity;
+  return 2.0 * args.y.numel() * std::min(positions, shape.window);
 }
 
 Status attention(const AttentionArgs& args, Context& context) {
@@ -39,16 +39,18 @@ Status attention(const AttentionArgs& args, Context& context) {
   TensorView queries;
   OPKILN_TRY(metal::scratch(context, queries, DType::kFloat32, args.y.numel()));
   if (shape.capacity > 0) {
-    OPKILN_TRY(metal::launch(context, kShader, "rotate_heads",
-                             {{shape.heads + 2 * shape.key_heads, shape.tokens}, {tiles::kLanes}},
-                             {args.qkv, args.angles, args.query_norm, args.key_norm, queries,
-                              args.key_cache, args.value_cache, dtypes, args.eps, args.position,
-                              heads, size_and_tokens, capacity_and_window}));
+    OPKILN_TRY(metal::launch(
+        context, kShader, "rotate_heads",
+        {{shape.heads + 2 * shape.key_heads, shape.tokens}, {tiles::kLanes}},
+        {args.qkv, args.angles, args.query_norm, args.key_norm, queries, args.key_cache,
+         args.value_cache, dtypes, args.eps, args.key_scale, args.value_scale, args.position, heads,
+         size_and_tokens, capacity_and_window}));
   }
-  return metal::launch(context, kShader, "attend",
-                       {{shape.heads, shape.tokens}, {tiles::kVectorSimdgroups * tiles::kLanes}},
-                       {queries, args.key_cache, args.value_cache, args.y, dtypes, args.scale,
-                        args.position, heads, size_and_tokens, capacity_and_window});
+  return metal::launch(
+      context, kShader, "attend",
+      {{shape.heads, shape.tokens}, {tiles::kVectorSimdgroups * tiles::kLanes}},
+      {queries, args.key_cache, args.value_cache, args.y, dtypes, args.scale / args.key_scale,
+       args.value_scale, args.position, heads, size_and_tokens, capacity_and_window});
 }
 
 }  // namespace

@@ -52,7 +52,8 @@ class Attention {
         shape_(args),
         start_(*args.position.as<int64_t>()),
         end_(start_ + shape_.tokens),
-        query_scale_(static_cast<float>(args.scale * M_LOG2E)),
+        query_scale_(static_cast<float>(args.scale / args.key_scale * M_LOG2E)),
+        value_scale_(static_cast<float>(args.value_scale)),
         state_size_(SoftmaxRows::state_size(shape_.size)),
         span_(shape_.tokens > 1 ? kPrefillSpan : kDecodeSpan) {}
 
@@ -169,13 +170,16 @@ class Attention {
       // A key is spread over all the lines of its block, and stores would wait for them in turn.
       if (at == start_)
         cpu::OPKILN_SIMD::prefetch(keys, 0, shape_.size * kKeyBlock * sizeof(Float16));
-      rotate(at - start_, shape_.heads + key_head, args_.key_norm, 1, values);
+      rotate(at - start_, shape_.heads + key_head, args_.key_norm,
+             static_cast<float>(args_.key_scale), values);
       for (int d = 0; d < shape_.size; d += kLanes) simd::store(key + d, simd::load(values + d));
       for (int d = 0; d < shape_.size; ++d) keys[d * kKeyBlock] = key[d];
 
       load_head(at - start_, shape_.heads + shape_.key_heads + key_head, values);
       Float16* cached = args_.value_cache.as<Float16>() + shape_.value_at(key_head, at);
-      for (int d = 0; d < shape_.size; d += kLanes) simd::store(cached + d, simd::load(values + d));
+      for (int d = 0; d < shape_.size; d += kLanes) {
+        simd::store(cached + d, simd::load(values + d) * value_scale_);
+      }
     }
   }
 
@@ -244,6 +248,7 @@ class Attention {
 
   void write(int key_head, int64_t row, const SoftmaxRows& rows, int index) const {
     rows.normalize(index);
+    rows.scale(index, simd::splat(1 / value_scale_));
     FloatRows(args_.y).store(row / shape_.group, shape_.output_at(key_head, row % shape_.group),
                              shape_.size, rows.sum(index));
   }
@@ -253,6 +258,7 @@ class Attention {
   const int64_t start_;
   const int64_t end_;
   const float query_scale_;
+  const float value_scale_;
   const int state_size_;
   const int span_;
   float* workspaces_ = nullptr;

@@ -15,7 +15,8 @@ __host__ __device__ inline bool suits_decode(const Problem& problem) {
 }
 
 // Memory idles from the end of the last product to decode_kernel's first loads. So the kernel in
-// between asks for as much as fills that time. It may see a stale position, which only wastes that.
+// between prefetches as much as fills that time. It may see a stale position, which only wastes
+// that.
 __device__ inline void prefetch_first_blocks(const Problem& problem, int thread, int threads) {
   constexpr int kBytes = 2 << 20;
   const AttentionShape& shape = problem.shape;
@@ -43,7 +44,7 @@ __device__ inline uint32_t transposed(uint32_t pair) {
 template <int Size>
 struct CacheBlock {
   uint2 keys[Size / 8];        // [i] is feature 8i + g.
-  uint4 values[Size / 64][4];  // [i][place] is the eight features from 64i + 8g on.
+  uint4 values[Size / 64][4];  // [i][offset] is the eight features from 64i + 8g on.
 
   __device__ void load_keys(const Problem& problem, int64_t at) {
     const auto* source =
@@ -61,10 +62,10 @@ struct CacheBlock {
     const int feature = threadIdx.x % kWarpSize / 4 * 8;
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      const int place = threadIdx.x % 4 * 4 + index;
+      const int offset = threadIdx.x % 4 * 4 + index;
       const auto* source =
-          reinterpret_cast<const uint4*>(problem.values + at + place * size + feature);
-      const bool inside = first + place >= span.first && first + place <= span.last;
+          reinterpret_cast<const uint4*>(problem.values + at + offset * size + feature);
+      const bool inside = first + offset >= span.first && first + offset <= span.last;
 #pragma unroll
       for (int i = 0; i < Size / 64; ++i) {
         values[i][index] = inside && 64 * i + feature < size ? load_once(source + 8 * i) : uint4{};
@@ -210,7 +211,8 @@ __device__ void store_shares(const Problem& problem, const Share<Size>* shares, 
     }
     if (feature >= shape.size) continue;
     if (problem.splits == 1) {
-      store_float(problem.y, problem.dtype, shape.output_at(key_head, row) + feature, mix / total);
+      store_float(problem.y, problem.dtype, shape.output_at(key_head, row) + feature,
+                  mix / (total * problem.value_scale));
       continue;
     }
     const int64_t at = problem.split_at(key_head, row, split);
@@ -251,7 +253,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarpSize) decode_kernel(const P
   rows.load_queries(shape.size);
   if (!is_at_rest && first < end) load_block();
 
-    // Each half of the next block is asked for as soon as its registers are free.
+    // Each half of the next block is loaded as soon as its registers are free.
 #pragma unroll 1
   for (; first < end; first += step) {
     const bool has_next = first + step < end;

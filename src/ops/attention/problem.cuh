@@ -29,6 +29,7 @@ struct Problem {
   void* y;
   DType dtype;
   float scale;  // Of the scores, to powers of two.
+  float value_scale;
   // When there are few rows, several blocks share their positions. Each leaves its mix of values,
   // [key head][row][split][size], and that mix's greatest score and sum of weights.
   int splits;

@@ -15,7 +15,8 @@ constexpr int64_t kMostGridRows = 65535;
 
 template <class T, int Count>
 __global__ void __launch_bounds__(kThreads)
-    swiglu_kernel(const void* gate_and_up, void* y, int64_t rows, int64_t width) {
+    swiglu_kernel(const void* gate_and_up, void* y, int64_t rows, int64_t width,
+                  SigmoidSlope slope) {
   using Values = Vector<T, Count>;
   const int64_t vectors = width / Count;
   const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -26,7 +27,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const float gate = gates[i];
-      values[i] = T(__fdividef(gate, 1 + expf(-gate)) * values[i]);
+      const float sloped = gate * fmaf(gate * slope.cubic, gate, slope.linear);
+      values[i] = T(__fdividef(gate, 1 + expf(-sloped)) * values[i]);
     }
     static_cast<Values*>(y)[row * vectors + at] = values;
   }
@@ -44,7 +46,7 @@ Status swiglu_cuda(const SwigluArgs& args, Context& context) {
   Queue queue{context};
   OPKILN_TRY(current_features(queue.features));
   return queue.launch({blocks, kThreads}, kernel, args.gate_and_up.data, args.y.data, args.y.rows(),
-                      width);
+                      width, SigmoidSlope(args.activation));
 }
 
 }  // namespace

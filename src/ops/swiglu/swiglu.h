@@ -4,8 +4,21 @@
 
 namespace opkiln::ops {
 
+enum class GateActivation : int32_t { kSilu, kGeluTanh };
+
+// Both activations are x * sigmoid(x * (linear + cubic * x * x)).
+struct SigmoidSlope {
+  float linear;
+  float cubic;
+
+  explicit SigmoidSlope(GateActivation activation)
+      : linear(activation == GateActivation::kSilu ? 1.0F : 1.59576912F),
+        cubic(activation == GateActivation::kSilu ? 0.0F : 0.0713548163F) {}
+};
+
 struct SwigluArgs {
   TensorView gate_and_up;
+  GateActivation activation = GateActivation::kSilu;
   TensorView y;
 };
 

@@ -10,20 +10,21 @@ namespace {
 using simd::kLanes;
 
 template <class T>
-void gate_vector(const T* gates, const T* ups, T* y) {
+void gate_vector(SigmoidSlope slope, const T* gates, const T* ups, T* y) {
   const simd::F32 gate = simd::load(gates);
-  simd::store(y, gate / (1.0F + cpu::OPKILN_SIMD::exp(-gate)) * simd::load(ups));
+  const simd::F32 sloped = gate * simd::fma(gate * slope.cubic, gate, simd::splat(slope.linear));
+  simd::store(y, gate / (1.0F + cpu::OPKILN_SIMD::exp(-sloped)) * simd::load(ups));
 }
 
 template <class T>
-void gate_row(const T* gates, int64_t width, T* y) {
+void gate_row(SigmoidSlope slope, const T* gates, int64_t width, T* y) {
   int64_t k = 0;
-  for (; k + kLanes <= width; k += kLanes) gate_vector(gates + k, gates + width + k, y + k);
+  for (; k + kLanes <= width; k += kLanes) gate_vector(slope, gates + k, gates + width + k, y + k);
   if (k == width) return;
   T last[3][kLanes] = {};
   std::copy(gates + k, gates + width, last[0]);
   std::copy(gates + width + k, gates + 2 * width, last[1]);
-  gate_vector(last[0], last[1], last[2]);
+  gate_vector(slope, last[0], last[1], last[2]);
   std::copy_n(last[2], width - k, y + k);
 }
 
@@ -32,11 +33,13 @@ void gate_row(const T* gates, int64_t width, T* y) {
 Status swiglu(const SwigluArgs& args, Context& context) {
   const int64_t width = args.y.size(-1);
   if (width == 0) return Status::success();
+  const SigmoidSlope slope(args.activation);
   visit_float(args.y.dtype, [&](auto zero) {
     using T = decltype(zero);
     context.parallel_ranges(args.y.rows(), 16384 / width, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        gate_row(args.gate_and_up.as<T>() + 2 * row * width, width, args.y.as<T>() + row * width);
+        gate_row(slope, args.gate_and_up.as<T>() + 2 * row * width, width,
+                 args.y.as<T>() + row * width);
       }
     });
   });
