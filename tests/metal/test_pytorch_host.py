@@ -38,6 +38,7 @@ def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
         "_dense_linear",
         "_pack_codes",
         "_quantize",
+        "_sample",
     }
 
 

@@ -7,7 +7,6 @@ import json
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -18,7 +17,6 @@ from opkiln._cli import main
 from opkiln._executorch.needs import find_needs
 from opkiln._models.build import build_decoder, export_decoder
 from opkiln._text.program import TextProgram
-from opkiln._text.sampling import Sampler
 from support import RUNNER, needs_executorch, relative_error, run_runner
 
 CONTEXT = 600

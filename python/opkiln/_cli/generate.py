@@ -21,8 +21,9 @@ from opkiln._text.codec import MAX_PROMPT_BYTES, Codec
 from opkiln._text.codecs import codec_of_model
 from opkiln._text.constants import stop_tokens
 from opkiln._text.generation import Stepper, check_prompt, generate
+from opkiln._text.penalties import Penalties
 from opkiln._text.program import TextProgram
-from opkiln._text.sampling import Sampler
+from opkiln._text.sampling import Sampler, Sampling
 
 
 @dataclasses.dataclass
@@ -96,7 +97,7 @@ def run(options: argparse.Namespace) -> None:
     top_p, temperature = options.top_p, options.temperature
     if temperature is None:
         temperature = 0.0 if top_p is None else 1.0
-    sampler = Sampler(temperature, 1.0 if top_p is None else top_p, options.seed)
+    sampling = Sampling(temperature, 1.0 if top_p is None else top_p, seed=options.seed)
     prompt = _read_prompt(options)
     apply_threads(options)
     job = (_from_program if Path(options.model).suffix == ".pte" else _from_model)(options, prompt)
@@ -106,7 +107,7 @@ def run(options: argparse.Namespace) -> None:
         job.decoder,
         job.prompt,
         options.max_new_tokens,
-        sampler,
+        Sampler(sampling, Penalties(), job.prompt),
         () if options.ignore_stop else job.stop_tokens,
         job.codec,
         (lambda _: None) if options.json else functools.partial(print, end="", flush=True),

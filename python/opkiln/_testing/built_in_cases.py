@@ -146,8 +146,9 @@ CASES: dict[str, list[Case]] = {
     "_roi_pool_backward": [_POOLED],
     "_attention": [
         _ATTENTION | {"T": 1},
-        _ATTENTION | {"T": 37},
+        _ATTENTION | {"T": 37, "query_scale": 4.0, "key_scale": 2.0, "value_scale": 8.0},
         _ATTENTION | {"T": 20, "window": 12, "query_norm": RANDOM, "key_norm": RANDOM, "eps": 1e-6},
     ],
+    "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
     "_rotary_angles": [{"position": _ATTENTION["position"]}],
 }

@@ -68,7 +68,7 @@ def generate(
     pieces: list[str] = []
 
     start = time.perf_counter()
-    token = sampler(decoder.step(prompt, 0))
+    token = sampler(decoder.step(prompt, 0).cpu())
     result.prefill_seconds = time.perf_counter() - start
     while token not in stop_tokens:
         result.tokens.append(token)
@@ -81,7 +81,7 @@ def generate(
             result.stop_reason = "context"
             break
         start = time.perf_counter()
-        token = sampler(decoder.step([token], length - 1))
+        token = sampler(decoder.step([token], length - 1).cpu())
         result.decode_seconds += time.perf_counter() - start
         result.decode_steps += 1
     else:

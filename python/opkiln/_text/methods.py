@@ -12,3 +12,6 @@ TOKENIZER_JSON = "opkiln_tokenizer_json"
 TOKENIZER_TABLES = "opkiln_tokenizer"
 RAW_TEMPLATE = "opkiln_raw_template"
 CHAT_TEMPLATE = "opkiln_chat_template"
+STOP_STRINGS = "opkiln_stop_strings"  # The model's own, beside those that a user gives.
+# Before the name of each field of Penalties that is not idle, as in opkiln_repetition_penalty.
+PENALTY_PREFIX = "opkiln_"

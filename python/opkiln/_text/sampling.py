@@ -1,57 +1,88 @@
-"""Picks the next token. apps/run/text/sampler.cpp draws the same numbers and uses them alike."""
+"""Drives the op ``_sample`` through one answer. src/text does the same in C++."""
 
+import dataclasses
 import math
+import secrets
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-_BLOCK = 256
-_NOT_FINITE = "the model's logits hold NaN or infinity"
+from opkiln._base.checks import check_integer
+from opkiln._base.limits import MAX_SEED
+from opkiln._ops import ops
+from opkiln._ops.calls import call
+from opkiln._text.penalties import Penalties
+
+_sample = ops._sample.default
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. The defaults pick the likeliest."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("temperature", "top_p", "min_p"):
+            if not isinstance(value := getattr(self, name), int | float):
+                raise TypeError(f"{name} must be a number, got {value!r}")
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, got {self.temperature}")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
+        if self.top_k is not None:
+            check_integer("top_k", self.top_k, 0, 2**31 - 1)
+        if self.seed is not None:
+            check_integer("seed", self.seed, 0, MAX_SEED)
 
 
 class Sampler:
+    """Picks the tokens of one answer, a call for each."""
+
     def __init__(
-        self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None
+        self,
+        sampling: Sampling,
+        penalties: Penalties,
+        prompt: Sequence[int],
+        stop_tokens: Sequence[int] = (),
     ) -> None:
-        if not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, got {temperature}")
-        if not 0 < top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
-        self._temperature, self._top_p = temperature, top_p
-        self._random = np.random.RandomState(seed)
+        seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        top_k = sampling.top_k or 0
+        self._settings = (sampling.temperature, sampling.top_p, top_k, sampling.min_p, seed)
+        self._draws = 0
+        self._penalties = None if penalties == Penalties() else penalties
+        self._history = torch.tensor(prompt, dtype=torch.int64)
+        self._prompt_length = len(prompt)
+        self._stop_tokens = stop_tokens
 
     def __call__(self, logits: torch.Tensor) -> int:
-        if self._temperature == 0 and not logits.is_cpu:
-            highest, index = logits.max(dim=0)
-            if (token := int(index.where(highest.isfinite(), -1))) < 0:
-                raise RuntimeError(_NOT_FINITE)
-            return token
-        values = logits.cpu().numpy()  # NumPy's argmax is vectorized, and PyTorch's is not.
-        best = int(values.argmax())
-        if not math.isfinite(values[best]):
-            raise RuntimeError(_NOT_FINITE)
-        if self._temperature == 0:
-            return best
-        weights = np.zeros(len(values) + -len(values) % _BLOCK, np.float32)
-        with np.errstate(over="ignore", under="ignore"):
-            scale = np.float32(min(1 / self._temperature, 1e30))
-            np.exp((values - values[best]) * scale, out=weights[: len(values)])
-        return self._draw_from_nucleus(weights.reshape(-1, _BLOCK))
+        """``logits`` is float32 ``[vocabulary]``, on the CPU."""
+        more = self._penalty_arguments(self._penalties) if self._penalties else ()
+        token, self._draws = call(_sample, logits, *self._settings, self._draws, *more).tolist()
+        if self._penalties:
+            self._history = torch.cat([self._history, torch.tensor([token])])
+        return token
 
-    def _draw_from_nucleus(self, weights: NDArray[np.float32]) -> int:
-        """A draw stands if likelier tokens hold less than top_p; if not, those are drawn from."""
-        masses = weights.sum(axis=1).cumsum(dtype=np.float64)
-        limit = self._top_p * masses[-1]
-        while True:
-            target = self._random.random_sample() * masses[-1]
-            block = int(masses.searchsorted(target, side="right"))
-            within = weights[block].cumsum(dtype=np.float64)
-            target -= masses[block - 1] if block else 0
-            # Rounding can leave the target just past the block's last token.
-            place = min(within.searchsorted(target, side="right"), within.argmax())
-            if self._top_p < 1:
-                weights = weights * (weights > weights[block, place])
-                masses = weights.sum(axis=1).cumsum(dtype=np.float64)
-            if self._top_p == 1 or masses[-1] < limit:
-                return block * _BLOCK + int(place)
+    def _penalty_arguments(self, penalties: Penalties) -> tuple[object, ...]:
+        length = len(self._history)
+        made = length - self._prompt_length
+        suppressed = [*penalties.suppress_tokens]
+        if made == 0:
+            suppressed += penalties.begin_suppress_tokens
+        if made < penalties.min_new_tokens or length < penalties.min_length:
+            suppressed += self._stop_tokens
+        return (
+            self._history,
+            self._prompt_length,
+            penalties.repetition_penalty,
+            penalties.presence_penalty,
+            penalties.frequency_penalty,
+            penalties.no_repeat_ngram_size,
+            torch.tensor(suppressed) if suppressed else None,
+        )
