@@ -1,5 +1,5 @@
-"""Modules that ``torch.save`` pickled name their weight's holder by this path."""
+"""Modules that ``torch.save`` pickled name these by this path."""
 
-from opkiln._quant.layers import WeightStore
+from opkiln._quant.layers import WeightStore, blank_layer
 
-__all__ = ["WeightStore"]
+__all__ = ["WeightStore", "blank_layer"]

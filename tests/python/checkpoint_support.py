@@ -42,7 +42,7 @@ def logits(model):
 
 
 def weights_of(model):
-    return {name: m.weight for name, m in model.named_modules() if isinstance(m, PACKED)}
+    return {name: m.packed.weight() for name, m in model.named_modules() if isinstance(m, PACKED)}
 
 
 def assert_matches_record(model, path, tolerance=1e-5):

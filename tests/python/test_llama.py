@@ -158,7 +158,7 @@ def test_layers_that_differ_are_not_joined(device):
         (last.self_attn, "v_proj", shared),
     ]:
         layer = getattr(parent, name)
-        weight = dataclasses.replace(layer.weight, permutation=order)
+        weight = dataclasses.replace(layer.packed.weight(), permutation=order)
         setattr(parent, name, opkiln.QuantizedLinear(weight, layer.bias, "float"))
     twin = dequantized_twin(original, model)
     decoder = fuse(model.to(device), 100)

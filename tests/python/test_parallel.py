@@ -42,7 +42,7 @@ def test_cuts_that_would_need_repacking_are_refused():
     with pytest.raises(ValueError, match="must cut dim 0 at multiples of 16"):
         WEIGHTS["ragged"]().narrow(0, 8, 16)
     with pytest.raises(ValueError, match="act-order"):
-        imported("gptq_act_order").narrow(1, 0, 32)
+        imported("gptq_act_order").holder.weight().narrow(1, 0, 32)
 
 
 def test_it_needs_a_process_group():

@@ -14,15 +14,12 @@ from opkiln._checkpoints.contents import Aqlm, Contents, Dense, Layer, Packed
 from opkiln._checkpoints.placeholders import Placeholders
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.convert import convert_layer, is_conv1d, obstacle_to
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.model import (
     Report,
-    convert_layer,
-    is_conv1d,
-    obstacle_to,
     plan_jobs,
     quantize_layers,
-    teach_to_save,
 )
 from opkiln._quant.rules import Policy, Scheme
 from opkiln._quant.weight import PackedWeight, fits_exactly, row_blocks
@@ -158,7 +155,6 @@ class Builder:
             with _blaming(self._contents.generation), quiet_transformers():
                 values = self._contents.generation.values
                 model.generation_config = transformers.GenerationConfig.from_dict(values)
-        teach_to_save(model)
         return model, report
 
     def _staying_dense(self) -> list[Dense]:

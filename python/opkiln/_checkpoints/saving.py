@@ -13,7 +13,6 @@ import safetensors
 
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
-from opkiln._quant.model import teach_to_save
 
 _CONFIG = "config.json"
 _MODEL_FILES = (_CONFIG, "generation_config.json", "model*.safetensors", "*.safetensors.index.json")
@@ -36,7 +35,6 @@ def save_model(model: Any, folder: PathLike, *, tokenizer: Any = None) -> None:
             f"model must be a transformers model, got {type(model).__name__}; "
             "save any other module through its state_dict()"
         )
-    teach_to_save(model)
     target = Path(folder).expanduser().resolve()
     check_destination(target)
     try:

@@ -8,18 +8,22 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_REGISTRY = "transformers.quantizers.auto"
 _PLUGIN = f"{__name__}.for_transformers"
+# For each of these modules of transformers, ours that extends it.
+_PLUGINS = {
+    "transformers.quantizers.auto": _PLUGIN,
+    "transformers.modeling_utils": f"{__name__}.pretrained_model",
+}
 _CONFIGS = {"TransformersConfig": _PLUGIN, "TorchaoConfig": f"{__name__}.for_torchao"}
 
 
 class _RegisterOnImport(importlib.abc.MetaPathFinder):
-    """Loads our plug-in as soon as transformers has loaded its registry of quantizers."""
+    """Loads each plug-in as soon as transformers has loaded the module that it extends."""
 
     _is_searching = False
 
     def find_spec(self, name: str, _path: Any, _target: Any = None) -> ModuleSpec | None:
-        if name != _REGISTRY or self._is_searching:
+        if name not in _PLUGINS or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -32,18 +36,18 @@ class _RegisterOnImport(importlib.abc.MetaPathFinder):
 
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == _REGISTRY:
-                importlib.import_module(_PLUGIN)
+            if module.__name__ == name:
+                importlib.import_module(_PLUGINS[name])
 
         spec.loader.exec_module = execute_and_register
         return spec
 
 
 def register_with_transformers() -> None:
-    if _REGISTRY in sys.modules:
-        importlib.import_module(_PLUGIN)
-    else:
-        sys.meta_path.insert(0, _RegisterOnImport())
+    sys.meta_path.insert(0, _RegisterOnImport())
+    for name, plugin in _PLUGINS.items():
+        if name in sys.modules:
+            importlib.import_module(plugin)
 
 
 def find_config(name: str) -> Any:

@@ -15,12 +15,10 @@ from opkiln._checkpoints.placeholders import Placeholders
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
 from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.convert import convert_layer, is_conv1d, obstacle_to
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.model import (
     Job,
-    convert_layer,
-    is_conv1d,
-    obstacle_to,
     plan_jobs,
     quantize_layer,
 )
@@ -102,9 +100,8 @@ class _Opening:
             is_tied = layer.weight in stores
             store = stores.setdefault(layer.weight, WeightStore(layer.weight.to("meta")))
             convert_layer(module, store, layer.activations)
-            module._is_hf_initialized = True
             if is_tied:  # The files hold it once, so transformers must see it once.
-                del module.packed
+                vars(module)["packed"] = module._modules.pop("packed")
                 self._tied.append((module, store))
 
         ties = model.all_tied_weights_keys
@@ -207,12 +204,13 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # Through an adapter.
 
     @property
     def is_compileable(self) -> bool:
         return True
 
 
-def attach_quantizer(model: Any) -> None:
-    model.hf_quantizer = _Quantizer(TransformersConfig())
+def make_quantizer() -> Any:
+    """A quantizer that serves only to save a model."""
+    return _Quantizer(TransformersConfig())

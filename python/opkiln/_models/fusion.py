@@ -19,7 +19,7 @@ class _Concatenated(nn.ModuleList):
 
 
 def _form(layer: QuantizedLinear) -> tuple[Any, ...]:
-    weight = layer.weight
+    weight = layer.packed.weight()
     tensors = weight._tiled() | {"bias": layer.bias}
     order = None if weight.permutation is None else weight.permutation.tolist()
     dtypes = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
@@ -37,7 +37,7 @@ def _can_join(first: nn.Module, second: nn.Module) -> bool:
 
 def _join(layers: Sequence[Any]) -> QuantizedLinear:
     """The layers are left holding views of the joined weight, so there is still one copy."""
-    weights = [layer.weight for layer in layers]
+    weights = [layer.packed.weight() for layer in layers]
     joined = join_rows(weights)
     ends = list(itertools.accumulate(len(weight.codes) for weight in weights))
     for layer, weight, end in zip(layers, weights, ends, strict=True):

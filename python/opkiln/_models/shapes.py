@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from opkiln._base.shapes import FIELDS, SHAPES
+from opkiln._quant.convert import convert_layer
 from opkiln._quant.layers import WeightStore
-from opkiln._quant.model import convert_layer
 from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
 
 

@@ -7,18 +7,13 @@ from torch.compiler import is_dynamo_compiling
 
 from opkiln._ops import ops
 from opkiln._ops.calls import call, dispatcher_of
+from opkiln._quant.view import as_packed
 from opkiln._quant.weight import PackedWeight
 
 _linear = ops.linear.default
 _linear_directly = dispatcher_of(_linear)
 _embedding = ops.embedding.default
 _int4mv = ops.int4mv.default
-
-
-def _not_packed(qw: object) -> TypeError:
-    return TypeError(
-        f"qw must be a PackedWeight from quantize_weight or pack_weight, got {type(qw).__name__}"
-    )
 
 
 def linear(
@@ -35,7 +30,7 @@ def linear(
     Gradients flow to ``x`` and ``bias``, straight through any rounding.
     """
     if not isinstance(qw, PackedWeight):
-        raise _not_packed(qw)
+        qw = as_packed(qw, "qw")
     # What call() would do, without two Python frames: they cost as much as a small product.
     if not is_dynamo_compiling() and is_inference_mode_enabled():
         args = (x, bias, activations, *qw._kept_arguments)
@@ -49,7 +44,7 @@ def embedding(
 ) -> torch.Tensor:
     """``qw.dequantize()[indices]``. A bad index is an error on the CPU, and zeros on a GPU."""
     if not isinstance(qw, PackedWeight):
-        raise _not_packed(qw)
+        qw = as_packed(qw, "qw")
     return call(_embedding, indices, dtype, *qw._arguments())
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from opkiln._base import checks
+from opkiln._quant.convert import convert_layer, is_conv1d, obstacle_to
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, WeightStore
 from opkiln._quant.rules import Policy, Rules, Scheme
 from opkiln._quant.weight import PackedWeight, quantize_rows
@@ -52,33 +53,6 @@ class Report(tuple[LayerReport, ...]):
 LayerReport.__module__ = Report.__module__ = "opkiln"
 
 
-def is_conv1d(module: nn.Module | None) -> bool:
-    """transformers' Conv1D is a linear layer that stores its weight transposed."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
-def obstacle_to(module: Any) -> str | None:
-    """Why this layer can't be quantized, if it can't."""
-    if isinstance(module, QuantizedLinear | QuantizedEmbedding):
-        return "it is already quantized"
-    base = next((kind for kind in (nn.Linear, nn.Embedding) if isinstance(module, kind)), None)
-    if base is None and not is_conv1d(module):
-        return "only Linear and Embedding layers have low-bit kernels"
-    is_patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")
-    if base is not None and (type(module).forward is not base.forward or is_patched):
-        return "it has a forward of its own"
-    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
-        return "MultiheadAttention reads its weight directly"
-    if type(module._parameters.get("weight")) is not nn.Parameter:
-        return "its weight is computed, lazy or a tensor subclass"
-    if getattr(module, "max_norm", None) is not None:
-        return "max_norm rewrites its weight"
-    if module.weight.dtype not in checks.FLOATS:
-        return f"the kernels don't take {module.weight.dtype}"
-    return None
-
-
 def _matrices(module: nn.Module) -> list[torch.Tensor]:
     own = module.parameters(recurse=False)
     return [tensor for tensor in own if not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2]
@@ -87,9 +61,8 @@ def _matrices(module: nn.Module) -> list[torch.Tensor]:
 def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each module that has a weight matrix, with all the names that it goes by."""
     names = defaultdict(list)
-    kinds = (nn.Linear, nn.Embedding, QuantizedLinear, QuantizedEmbedding)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, kinds) or _matrices(module):
+        if isinstance(module, nn.Linear | nn.Embedding) or _matrices(module):
             names[module].append(name)
     return names
 
@@ -125,22 +98,6 @@ def plan_jobs(model: Any, policy: Policy, is_empty: bool = False) -> list[Job]:
     return jobs
 
 
-def convert_layer(module: Any, store: WeightStore, activations: str) -> None:
-    """Changes the layer itself, so its hooks and every reference to it carry on."""
-    dtype = module.weight.dtype
-    del module.weight
-    if issubclass(type(module), nn.Embedding):
-        module.__class__ = QuantizedEmbedding
-        module.dtype = dtype
-    else:
-        module.__class__ = QuantizedLinear
-        module.out_features, module.in_features = store.weight().shape
-        module.activations = activations
-    module.packed = store
-    if "_old_forward" in vars(module):  # accelerate's device hooks call the method that they found.
-        module._old_forward = type(module).forward.__get__(module)
-
-
 def quantize_layer(
     job: Job, scheme: Scheme, weight: torch.Tensor, read: Reader | None = None
 ) -> PackedWeight:
@@ -166,7 +123,7 @@ def _held_bytes(module: nn.Module, read: Reader | None) -> int:
     if read is not None:
         return _matrices(module)[0].numel() * read(slice(0)).itemsize
     if isinstance(module, QuantizedLinear | QuantizedEmbedding):
-        return module.weight.nbytes
+        return module.packed.weight().nbytes
     return sum(tensor.nbytes for tensor in _matrices(module))
 
 
@@ -218,7 +175,7 @@ def quantize_layers(
         first = job.modules[0]
         described = [(type(module).__name__, _describe(module, job.plan)) for module in job.modules]
         read = reader_of(first)
-        holder = getattr(first, "packed", first)
+        holder = first.packed if isinstance(first, QuantizedLinear | QuantizedEmbedding) else first
         before = after = 0 if holder in counted else _held_bytes(first, read)
         counted.add(holder)
         if isinstance(job.plan, Scheme):
@@ -230,13 +187,4 @@ def quantize_layers(
             quantized = isinstance(job.plan, Scheme)
             reports[module] = LayerReport(layers[module][0], kind, quantized, detail, before, after)
             before = after = 0
-    teach_to_save(model)
     return Report(reports[module] for module in layers)
-
-
-def teach_to_save(model: nn.Module) -> None:
-    """Without this, transformers' ``save_pretrained`` would write a folder that nothing opens."""
-    if hasattr(model, "all_tied_weights_keys") and getattr(model, "hf_quantizer", None) is None:
-        from opkiln._integrations.for_transformers import attach_quantizer
-
-        attach_quantizer(model)

@@ -52,15 +52,15 @@ def _split(layer: Any, style: str, group: Any) -> None:
     own = slice(rank * length, (rank + 1) * length)
     inputs: Any = own if dim == 1 and meets_whole else None
     gathers_input = False
-    weight = layer.weight
     if isinstance(layer, QuantizedLinear):
+        weight = layer.packed.weight()
         if dim == 1 and weight.permutation is not None:
             # A run of stored columns multiplies inputs from every process.
             inputs, gathers_input = weight.permutation[own].long(), not meets_whole
             weight = dataclasses.replace(weight, permutation=None)
         layer.packed = WeightStore(weight.narrow(dim, own.start, length))
     else:
-        layer.weight = nn.Parameter(weight.detach().narrow(dim, own.start, length).clone())
+        layer.weight = nn.Parameter(layer.weight.detach().narrow(dim, own.start, length).clone())
     layer.out_features, layer.in_features = layer.weight.shape
     if layer.bias is not None and dim == 0:
         layer.bias = nn.Parameter(layer.bias.detach()[own].clone())

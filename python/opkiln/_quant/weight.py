@@ -49,8 +49,6 @@ class PackedWeight:
     permutation: torch.Tensor | None = None
     zero_point: int | None = None
 
-    _is_hf_initialized = True  # Or transformers would try to fill it with random values.
-
     @property
     def shape(self) -> torch.Size:
         return torch.Size((self.out_features, self.in_features))
@@ -132,11 +130,11 @@ class PackedWeight:
     def __torch_function__(
         cls, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
     ) -> torch.Tensor:
-        """Serves models that hand ``layer.weight`` to ``F.linear`` themselves."""
+        """Lets ``F.linear`` take a packed weight."""
         if function is not F.linear:
             raise TypeError(
                 f"{getattr(function, '__name__', function)} can't take a PackedWeight; "
-                "dequantize() it, or keep its layer in float with a rule of quantize_"
+                "dequantize() it"
             )
         named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
         arguments = named["weight"]._arguments()

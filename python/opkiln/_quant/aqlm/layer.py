@@ -1,11 +1,15 @@
 """The AQLM product, as a function and as a module."""
 
+from typing import Any
+
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from opkiln._base import checks
 from opkiln._ops import ops
 from opkiln._ops.calls import call
+from opkiln._quant.view import view_of
 
 _aqlm_linear = ops.aqlm_linear.default
 _CODE_DTYPES = (torch.int8, torch.uint8, torch.int16)
@@ -67,13 +71,11 @@ def _as_parameter(tensor: torch.Tensor, trainable: bool = False) -> nn.Parameter
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, trainable)
 
 
-class AqlmLinear(nn.Module):
-    """``nn.Linear`` on the tensors of :func:`aqlm_linear`, which it holds without copying.
+class AqlmLinear(nn.Linear):
+    """An ``nn.Linear`` on the tensors of :func:`aqlm_linear`, which it holds without copying.
 
     Its state dict is that of the ``aqlm`` package's ``QuantizedLinear``.
     """
-
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class AqlmLinear(nn.Module):
         scales: torch.Tensor,
         bias: torch.Tensor | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would allocate a weight.
         check_layer(codes, codebooks, scales, bias)
         self.out_features = codes.shape[0] * codebooks.shape[2]
         self.in_features = codes.shape[1] * codebooks.shape[3]
@@ -95,6 +97,27 @@ class AqlmLinear(nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return call(_aqlm_linear, input, self.codes, self.codebooks, self.scales, self.bias)
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        """A read-only tensor of the dequantized values."""
+        if is_dynamo_compiling():
+            return self.dequantize().to(self.scales.dtype)
+        shape = (self.out_features, self.in_features)
+        return view_of(self, shape, self.scales.dtype, self.scales.device)
+
+    def dequantize(self) -> torch.Tensor:
+        """The weight as float32 ``[N, K]``."""
+        books, codes = self.codebooks.detach().float(), self.codes.long() % self.codebooks.shape[1]
+        blocks: Any = sum(book[codes[..., index]] for index, book in enumerate(books))
+        scaled = blocks * self.scales.detach().float()
+        return scaled.transpose(1, 2).reshape(self.out_features, self.in_features).clone()
+
+    def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return call(_aqlm_linear, x, self.codes, self.codebooks, self.scales, bias)
+
+    def _overwrite(self, _values: torch.Tensor) -> None:
+        raise RuntimeError("an adapter can't be merged into an AQLM layer; keep it unmerged")
 
     def extra_repr(self) -> str:
         books, entries, _, in_group = self.codebooks.shape

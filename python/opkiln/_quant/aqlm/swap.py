@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from opkiln._quant.aqlm.layer import AqlmLinear, check_layer
+from opkiln._quant.layers import rebind_forward
 
 # Where the package's layer keeps the kernels that it chose on its first call.
 _CHOSEN_KERNELS = ("gemv_op", "gemm_op", "use_gemv_rule")
@@ -42,9 +43,7 @@ def swap_aqlm_(model: nn.Module) -> list[str]:
         layer.__class__ = AqlmLinear
         for attribute in _CHOSEN_KERNELS:
             vars(layer).pop(attribute, None)
-        # accelerate's device hooks call the method that they found.
-        if "_old_forward" in vars(layer):
-            layer._old_forward = AqlmLinear.forward.__get__(layer)
+        rebind_forward(layer)
     return list(layers)
 
 

@@ -1,0 +1,80 @@
+"""Which float layers can be quantized, and turning one into a quantized layer in place."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from opkiln._base import checks
+from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.layers import (
+    QuantizedEmbedding,
+    QuantizedLinear,
+    WeightStore,
+    quantized_class,
+    rebind_forward,
+)
+
+
+def is_conv1d(module: nn.Module | None) -> bool:
+    """Whether this is transformers' Conv1D, a linear layer that stores its weight transposed."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def matrix_shape(module: Any) -> tuple[int, ...]:
+    """The shape of the packed weight that this float layer would have."""
+    shape = tuple(module.weight.shape)
+    return shape[::-1] if is_conv1d(module) else shape
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Whether the layer's forward may bypass the kernel, or needs its weight exact."""
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        return True
+    kind = type(module)
+    if is_conv1d(module) or kind.forward in (nn.Linear.forward, nn.Embedding.forward):
+        return False
+    # A scaled token embedding is large and calls the plain forward. Routers and tables of
+    # positions may call it too, but they are small, and an error in them costs much.
+    names = getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+    is_table = isinstance(module, nn.Embedding) and "Position" not in kind.__name__
+    return not (is_table and {"super", "forward"} <= set(names))
+
+
+def obstacle_to(module: Any) -> str | None:
+    """Why this layer can't be quantized, if it can't."""
+    if isinstance(module, QuantizedLinear | QuantizedEmbedding | AqlmLinear):
+        return "it is already quantized"
+    if not isinstance(module, nn.Linear | nn.Embedding) and not is_conv1d(module):
+        return "only Linear and Embedding layers have low-bit kernels"
+    if _has_own_forward(module):
+        return "it has a forward of its own"
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "MultiheadAttention reads its weight directly"
+    if type(module._parameters.get("weight")) is not nn.Parameter:
+        return "its weight is computed, lazy or a tensor subclass"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized"
+    if getattr(module, "max_norm", None) is not None:
+        return "max_norm rewrites its weight"
+    if module.weight.dtype not in checks.FLOATS:
+        return f"the kernels don't take {module.weight.dtype}"
+    for name in ("packed", "activations", "dtype"):
+        if hasattr(module, name):
+            return f"a quantized layer needs its attribute {name!r}"
+    return None
+
+
+def convert_layer(module: Any, store: WeightStore, activations: str) -> None:
+    """Makes a float layer a quantized one in place, so its hooks and references to it carry on."""
+    kind, dtype = type(module), module.weight.dtype
+    del module.weight
+    if is_conv1d(module):
+        module._conv1d_class, kind = kind, nn.Linear
+    module.__class__ = quantized_class(kind)
+    module.dtype = dtype
+    if isinstance(module, QuantizedLinear):
+        module.activations = activations
+    module._hold(store)
+    rebind_forward(module)
