@@ -55,6 +55,8 @@ endif()
 
 if(OPKILN_TORCH)
   add_subdirectory(src/runtimes/torch)
+  opkiln_add_ops(opkiln_bench SOURCES src/bench/read_memory.cpp src/bench/read_memory_simd.cpp
+                 INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/src")
 endif()
 if(OPKILN_EXECUTORCH)
   add_subdirectory(src/runtimes/executorch)

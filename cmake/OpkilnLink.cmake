@@ -56,6 +56,11 @@ function(opkiln_link_ops target)
   endforeach()
   list(REMOVE_DUPLICATES operators)
 
+  # Last, since another library may use its packed products.
+  if("opkiln" IN_LIST arg_LIBRARIES)
+    list(REMOVE_ITEM arg_LIBRARIES opkiln)
+    list(APPEND arg_LIBRARIES opkiln)
+  endif()
   foreach(library IN LISTS arg_LIBRARIES)
     if(NOT TARGET ${library}_ops_archive)
       message(FATAL_ERROR "opkiln_link_ops: ${library} is not an op library; call "

@@ -95,6 +95,10 @@ function(_opkiln_add_ops name)
 
   add_library(${name}_ops SHARED ${objects})
   target_link_libraries(${name}_ops PUBLIC opkiln::headers PRIVATE ${name}_ops_options)
+  if(NOT name STREQUAL "opkiln")
+    # For opkiln/packed_weight.h. The linker takes only what is used, which is usually nothing.
+    target_link_libraries(${name}_ops PRIVATE opkiln_ops_archive)
+  endif()
   # A kernel that is declared and never defined fails here, and not when the library is loaded.
   if(NOT APPLE AND NOT OPKILN_SANITIZE AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
     target_link_options(${name}_ops PRIVATE LINKER:--no-undefined)

@@ -16,11 +16,12 @@ export PYTHONPATH="$PWD/$build/site${PYTHONPATH:+:$PYTHONPATH}"
 step_build() {
   cmake -S . -B $build -DOPKILN_CUDA=ON -DOPKILN_EXECUTORCH=OFF \
     -DPython_EXECUTABLE="$(command -v python3)"
-  cmake --build $build --target opkiln_ops opkiln_torch --parallel "$cores"
+  cmake --build $build --target opkiln_ops opkiln_bench_ops opkiln_torch --parallel "$cores"
   rm -rf $build/site
   mkdir -p $build/site/opkiln/lib
   cp -r python/opkiln $build/site
-  cp $build/libopkiln_ops.so $build/src/runtimes/torch/libopkiln_torch.so $build/site/opkiln/lib
+  cp $build/libopkiln{,_bench}_ops.so $build/src/runtimes/torch/libopkiln_torch.so \
+    $build/site/opkiln/lib
 }
 
 need_gpu() {

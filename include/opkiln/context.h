@@ -5,6 +5,7 @@
 #include <cinttypes>
 #include <cstdint>
 
+#include "opkiln/isa.h"
 #include "opkiln/status.h"
 
 namespace opkiln {
@@ -88,6 +89,9 @@ class Context {
  public:
   // The runtime's Metal stream, or null. Kernels reach it through opkiln/metal.h.
   virtual metal::Encoder* metal_encoder() { return nullptr; }
+
+  // The highest instruction set that this call may use.
+  virtual Isa isa() const = 0;
 };
 
 }  // namespace opkiln

@@ -98,7 +98,8 @@ class ArgOptions {
 template <class Args>
 class Op {
   static_assert(std::is_trivially_destructible_v<Args> && sizeof(Args) <= detail::kMaxArgsBytes,
-                "an op's arguments must be a plain struct of at most 8 KB");
+                "an op's arguments must be a plain struct of at most 8 KB; a list is a TensorList "
+                "or an IntList");
 
  public:
   using Kernel = Status(const Args&, Context&);
@@ -110,6 +111,9 @@ class Op {
   // `shape` is a rule such as "[..., K]" or "[N, ceil_div(K, group_size)]". A new name takes the
   // size found there; "..." stands for the same leading sizes wherever it appears. Expressions
   // have + - * / (rounding down), ceil_div, min, max, integer arguments and list[index].
+  //
+  // Each tensor of a TensorList follows the rule, and all have one dtype. A size written "*M" may
+  // differ between them, and M is its sum. len(name) is their number.
   template <class Member, class Owner>
   ArgOptions input(Member Owner::*member, const char* name, const char* shape, DTypeRule dtypes,
                    const char* doc) {
@@ -138,7 +142,8 @@ class Op {
     using Value = typename Unwrap<Member>::Type;
     static_assert(std::is_same_v<Value, int64_t> || std::is_same_v<Value, double> ||
                       std::is_same_v<Value, bool> || std::is_same_v<Value, IntList>,
-                  "a scalar argument is an int64_t, a double, a bool or an IntList");
+                  "a scalar argument is an int64_t, a double, a bool or an IntList; declare "
+                  "tensors with input()");
     return ArgOptions(add(member,
                           std::is_same_v<Value, int64_t>  ? detail::Kind::kInt
                           : std::is_same_v<Value, double> ? detail::Kind::kFloat
@@ -220,9 +225,13 @@ class Op {
   template <class Member, class Owner>
   ArgOptions tensor(Member Owner::*member, detail::Role role, const char* name, const char* shape,
                     DTypeRule dtypes, const char* doc) {
-    static_assert(std::is_same_v<typename Unwrap<Member>::Type, TensorView>,
-                  "a tensor argument is a TensorView; declare numbers with scalar()");
-    detail::ArgSpec& arg = add(member, detail::Kind::kTensor, name, doc);
+    using Value = typename Unwrap<Member>::Type;
+    constexpr bool kIsList = std::is_same_v<Value, TensorList>;
+    static_assert(
+        kIsList || std::is_same_v<Value, TensorView>,
+        "a tensor is a TensorView and a list of them a TensorList; declare numbers with scalar()");
+    detail::ArgSpec& arg =
+        add(member, kIsList ? detail::Kind::kTensorList : detail::Kind::kTensor, name, doc);
     arg.role = role;
     arg.shape = shape;
     arg.dtypes = dtypes.allowed;

@@ -53,6 +53,20 @@ OPKILN_ALWAYS_INLINE void store(BFloat16* target, F32 v) {
   narrow(&target->bits, (word & 0x7fffffffU) > 0x7f800000U ? U32{} + 0x7fc0U : rounded);
 }
 
+// For the end of a row: only `count` elements, at most kLanes, are touched. Other lanes are zero.
+template <class T>
+OPKILN_ALWAYS_INLINE auto load_first(const T* source, int64_t count) {
+  T padded[kLanes] = {};
+  std::memcpy(padded, source, count * sizeof(T));
+  return load(padded);
+}
+template <class T, class Vector>
+OPKILN_ALWAYS_INLINE void store_first(T* target, Vector v, int64_t count) {
+  T padded[kLanes];
+  store(padded, v);
+  std::memcpy(target, padded, count * sizeof(T));
+}
+
 OPKILN_ALWAYS_INLINE F32 splat(float value) { return value - F32{}; }
 OPKILN_ALWAYS_INLINE I32 splat(int32_t value) { return value - I32{}; }
 OPKILN_ALWAYS_INLINE U32 splat(uint32_t value) { return value - U32{}; }

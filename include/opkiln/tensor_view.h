@@ -69,6 +69,18 @@ struct TensorView {
   }
 };
 
+// A `Tensor[]` argument. The views lie in the CPU's memory, wherever their data does.
+struct TensorList {
+  static constexpr int kCapacity = 4096;
+
+  TensorView* tensors = nullptr;
+  int32_t size = 0;
+
+  const TensorView& operator[](int index) const { return tensors[index]; }
+  const TensorView* begin() const { return tensors; }
+  const TensorView* end() const { return tensors + size; }
+};
+
 // An `int[]` argument.
 struct IntList {
   static constexpr int kCapacity = 32;

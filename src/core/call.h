@@ -31,12 +31,15 @@ class Host : public Context {
   void* stream() const override { return nullptr; }
   void set_count(int64_t rows) final { count_ = rows; }
   int64_t count() const { return count_; }
+  Isa isa() const final { return isa_; }
+  void set_isa(Isa isa) { isa_ = isa; }
 
  protected:
   ~Host() = default;
 
  private:
   int64_t count_ = -1;
+  Isa isa_ = Isa::kReference;
 };
 
 // The best kernel for `device` that needs no more than `isa`, or null.

@@ -239,10 +239,11 @@ std::optional<int> Operator::find(std::string_view argument) const {
 
 Status compile_library(const detail::OpTable& table, std::vector<Operator>& ops,
                        BackwardOps backward_ops) {
-  OPKILN_REQUIRE(table.version == detail::kTableVersion,
-                 "this op library was built against another version of opkiln (table version %d, "
-                 "not %d); rebuild it",
-                 table.version, detail::kTableVersion);
+  OPKILN_REQUIRE(
+      table.version >= detail::kOldestTableVersion && table.version <= detail::kTableVersion,
+      "this op library was built against another version of opkiln (table version %d, "
+      "not %d); rebuild it",
+      table.version, detail::kTableVersion);
   ops.assign(table.op_count, {});
   for (int index = 0; index < table.op_count; ++index) {
     Operator& op = ops[index];

@@ -107,6 +107,7 @@ const char* read_default(Argument& arg, std::string_view text) {
     case Kind::kIntList:
       return keep(list_for(arg, text), "a list such as [1, 1], in its range");
     case Kind::kTensor:
+    case Kind::kTensorList:
       return "None";
     case Kind::kDType:
       break;

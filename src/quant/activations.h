@@ -5,12 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "opkiln/macros.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::quant {
-
-enum class Activations : int32_t { kFloat, kInt8, kInt8PerToken };
-inline constexpr const char* kActivationNames = "float|int8|int8_per_token";
 
 // x is about scale * (round(x * inverse) + zero, clamped to int8, - zero).
 // A scale that is not finite carries a NaN or an infinity to that token's outputs.

@@ -1,4 +1,4 @@
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 #include <algorithm>
 #include <cinttypes>

@@ -1,4 +1,4 @@
-#include "quant/layout.h"
+#include "opkiln/packed_layout.h"
 
 #include <gtest/gtest.h>
 

@@ -163,20 +163,5 @@ TEST(Attention, APositionPastTheCacheIsAnError) {
   }
 }
 
-TEST(Checksum, MatchesTheReference) {
-  Random random(1);
-  const Tensor words = Tensor::uniform(DType::kInt32, {5, 3, 64}, -0x1p31, 0x1p31, random);
-  expect_kernels_match_reference("opkiln::_checksum", {{"words", words}}, 0);
-  for (const int64_t streams : {1, 5, 64}) {
-    for (const int64_t turn_lines : {1, 5}) {
-      const Arguments arguments = {{"words", words},
-                                   {"streams", streams},
-                                   {"turn_lines", turn_lines},
-                                   {"bytes_ahead", (turn_lines - 1) * 256}};
-      expect_kernels_match_reference("opkiln::_checksum_in_turns", arguments, 0);
-    }
-  }
-}
-
 }  // namespace
 }  // namespace opkiln::testing

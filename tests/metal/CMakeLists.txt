@@ -37,7 +37,7 @@ function(add_metal_test name filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OPKILN_TEST_METAL=1)
 endfunction()
 add_metal_test(metal_linear_test "*Linear*Reference*-DenseLinear.*")
-add_metal_test(metal_other_ops_test "*Reference*:Metal.*-*Linear*Reference*:Checksum.*")
+add_metal_test(metal_other_ops_test "*Reference*:Metal.*-*Linear*Reference*")
 add_metal_test(metal_emulator_test "Emulator.*")
 
 if(OPKILN_SANITIZE)

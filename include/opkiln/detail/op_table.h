@@ -13,15 +13,17 @@
 
 namespace opkiln::detail {
 
-// Goes up with any change to the layout of these structs, TensorView, Status or Context.
-inline constexpr int32_t kTableVersion = 2;
+// Goes up when a library needs more of a runtime: a new Kind, or a new method at Context's end.
+inline constexpr int32_t kTableVersion = 3;
+// Goes up to it with any other change to these structs, TensorView, Status or Context.
+inline constexpr int32_t kOldestTableVersion = 2;
 
 inline constexpr int kMaxArgs = 32;
 inline constexpr int kMaxKernels = 16;
 inline constexpr int kMaxBackwardOps = 8;
 inline constexpr size_t kMaxArgsBytes = 8192;
 
-enum class Kind : int32_t { kTensor, kInt, kFloat, kBool, kChoice, kIntList, kDType };
+enum class Kind : int32_t { kTensor, kInt, kFloat, kBool, kChoice, kIntList, kDType, kTensorList };
 enum class Role : int32_t { kInput, kMutated, kOutput };
 
 struct ArgSpec {

@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-from opkiln._ops import ops
+from opkiln._kit.libraries import load_library
+from opkiln._ops import native
 
 # Decoding reads each weight once, so it must come from memory, not from a cache.
 ROTATED_BYTES = 500_000_000
@@ -16,7 +17,7 @@ ROTATED_BYTES = 500_000_000
 _COMPUTE_BOUND_TOKENS = 16
 # Long enough for the last engine's idle threads to stop spinning.
 _PAUSE_SECONDS = 0.02
-# Streams, lines in a turn, and bytes asked for ahead. A Zen 3 likes the first, and a Xeon the last.
+# Streams, lines in a burst, and bytes prefetched ahead. A Zen 3 likes the first, and a Xeon the last.
 _READ_PATTERNS = ((4, 4, 0), (4, 1, 1024), (8, 1, 1024))
 
 
@@ -52,7 +53,7 @@ def each_of(items: Sequence[object], function: Callable[..., torch.Tensor]) -> P
 def memory_reader() -> Pass:
     """The fastest plain read. A product is one byte, so its time is the bandwidth's inverse."""
     words = torch.ones(ROTATED_BYTES >> 20, 4096, 64, dtype=torch.int32)
-    read = partial(ops._checksum_in_turns, words)
+    read = partial(load_library(native.packaged_library("opkiln_bench_ops")).read_memory, words)
     readers = [Pass(partial(read, *pattern), words.nbytes) for pattern in _READ_PATTERNS]
     seconds = median_seconds(readers, rounds=11)
     return readers[seconds.index(min(seconds))]

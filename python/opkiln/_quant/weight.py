@@ -162,6 +162,10 @@ class PackedWeight:
             and all(torch.equal(own[name], others[name]) for name in own)
         )
 
+    def op_arguments(self) -> tuple[Any, ...]:
+        """The last arguments of an op that declares a packed weight, in order."""
+        return self._arguments()
+
     def _arguments(self) -> tuple[Any, ...]:
         """Without the last ones where they are the ops' defaults, since each costs time."""
         common = (

@@ -9,12 +9,12 @@
 
 namespace opkiln::cpu::OPKILN_SIMD {
 
-// Takes a line for writing. A store that has to wait for one holds up all later stores.
-OPKILN_ALWAYS_INLINE void take_line(const void* place) {
+// A store that has to wait for its line holds up all later stores.
+OPKILN_ALWAYS_INLINE void prefetch_for_write(const void* address) {
 #if defined(__x86_64__)
-  asm volatile("prefetchw %a0" : : "p"(place));
+  asm volatile("prefetchw %a0" : : "p"(address));
 #else
-  __builtin_prefetch(place, 1);
+  __builtin_prefetch(address, 1);
 #endif
 }
 
@@ -39,12 +39,12 @@ struct FloatRows {
   // Columns past the end of the row are dropped.
   void store(int64_t row, int64_t column, int64_t count, const float* values) const;
 
-  void expect_store(int64_t row, int64_t column) const {
-    take_line(static_cast<char*>(data) + (row * columns + column) * size_of(dtype));
+  void prefetch_for_store(int64_t row, int64_t column) const {
+    prefetch_for_write(static_cast<char*>(data) + (row * columns + column) * size_of(dtype));
   }
 };
 
-// Asks for the `bytes` at an address. They need not exist, so it is not a pointer.
+// Prefetches the `bytes` at an address. They need not exist, so it is not a pointer.
 template <int Locality = 3>
 OPKILN_ALWAYS_INLINE void prefetch_address(uintptr_t address, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += 64) {
@@ -53,7 +53,7 @@ OPKILN_ALWAYS_INLINE void prefetch_address(uintptr_t address, int64_t bytes) {
   }
 }
 
-// Asks for the `bytes` that lie `distance` past `start`.
+// Prefetches the `bytes` that lie `distance` past `start`.
 template <int Locality = 3>
 OPKILN_ALWAYS_INLINE void prefetch(const void* start, int64_t distance, int64_t bytes) {
   prefetch_address<Locality>(reinterpret_cast<uintptr_t>(start) + distance, bytes);

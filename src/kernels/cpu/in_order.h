@@ -30,8 +30,8 @@ OPKILN_ALWAYS_INLINE simd::F32 fma_in_order(simd::F32 a, const float& b, simd::F
 #endif
 }
 
-// Asks for the line at `address` once `value` is known. Left alone, the compiler bunches requests
-// together, and memory is a tenth slower for bursts than for a steady pace.
+// Prefetches the line at `address` once `value` is known. Left alone, the compiler bunches
+// prefetches together, and memory is a tenth slower for bursts than for a steady pace.
 template <class Vector>
 OPKILN_ALWAYS_INLINE void prefetch_after(Vector& value, uintptr_t address) {
 #if defined(__x86_64__)

@@ -84,8 +84,8 @@ OPKILN_ALWAYS_INLINE void transpose(U32 (&rows)[kLanes]) {
   }
 }
 
-// Turns a matrix of `rows` x `columns` into one of `columns` x `rows`, converting its elements.
-// Strides lead from one row to the next.
+// Transposes a matrix of `rows` x `columns` into one of `columns` x `rows`, converting its
+// elements. Strides lead from one row to the next.
 template <class From, class To>
 void copy_transposed(const From* source, int64_t source_stride, To* target, int64_t target_stride,
                      int64_t rows, int64_t columns) {

@@ -54,7 +54,8 @@ __device__ inline void await_earlier_kernels([[maybe_unused]] bool admits_next =
 #endif
 }
 
-// Asks L2 for a range whose ends are multiples of 16. L2 is coherent, so this is never stale.
+// Prefetches a range, with ends that are multiples of 16, into L2. L2 is coherent, so this is never
+// stale.
 __device__ inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "kernels/cpu/blocking.h"
-#include "kernels/cpu/exp.h"
+#include "opkiln/simd/exp.h"
 #include "ops/attention/span_product.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -15,7 +15,7 @@ namespace opkiln::ops::OPKILN_SIMD {
 inline constexpr int kFoldedRows = 6;
 // Qwen 2 has seven queries for each key, and larger models eight.
 inline constexpr int kStreamedRows = kLanes == 16 ? 8 : kFoldedRows;
-// Memory is fastest when keys and values are used soon after they are asked for.
+// Memory is fastest when keys and values are used soon after they are prefetched.
 inline constexpr int kStreamedSpan = std::max(kKeyBlock, 2 * kLanes);
 
 // Rows that share a key head. A row's state is its weighted sum of values, the total of its weights
@@ -38,7 +38,7 @@ struct SoftmaxRows {
   }
   // What the weights of `row` are multiplied by if its peak becomes `higher`.
   F32 share_under(int row, float higher) const {
-    return cpu::OPKILN_SIMD::exp2(simd::splat(peak(row) - higher));
+    return simd::exp2(simd::splat(peak(row) - higher));
   }
   void raise_peak(int row, float higher) const {
     scale(row, share_under(row, higher));
@@ -72,7 +72,7 @@ struct Span {
   int count;
 };
 
-// The places in a span that a row may see, from `first` up to but not including `end`.
+// The positions in a span that a row may see, from `first` up to but not including `end`.
 struct Visible {
   int64_t first;
   int64_t end;
@@ -99,7 +99,7 @@ OPKILN_ALWAYS_INLINE void weigh(const SoftmaxRows& rows, int row, float* scores,
   const float peak = rows.peak(row);
   F32 totals = {};
   for (int at = 0; at < count; at += kLanes) {
-    const F32 weights = cpu::OPKILN_SIMD::exp2(simd::load(scores + at) - peak);
+    const F32 weights = simd::exp2(simd::load(scores + at) - peak);
     simd::store(scores + at, weights);
     totals += weights;
   }
@@ -115,46 +115,44 @@ __attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all, i
   const int64_t position_bytes = size * int64_t{sizeof(Float16)};
   for (int done = 0; done < all.count;
        done += kStreamedSpan, keys += kStreamedSpan * size, values += kStreamedSpan * size) {
-    const KeysAndValues upcoming(keys, values, kStreamedSpan * position_bytes,
+    const KeysAndValues schedule(keys, values, kStreamedSpan * position_bytes,
                                  (all.count - done - kStreamedSpan + following) * position_bytes);
-    Product<KeysAndValues> scoring{rows.queries, kKeyBlock, size * kKeyBlock, size,
-                                   kRowStride,   false,     upcoming};
+    auto scoring = Product<KeysAndValues>::with_keys(rows.queries, size, schedule);
     multiply_tile<Rows, kStreamedSpan / kLanes>(scoring, keys, scores[0]);
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) weigh(rows, r, scores[r], kStreamedSpan);
-    Product<KeysAndValues> mixing{
-        scores[0],       size, kKeyBlock, kStreamedSpan, SoftmaxRows::state_size(rows.size), true,
-        scoring.upcoming};
+    auto mixing = Product<KeysAndValues>::with_values(
+        scores[0], kStreamedSpan, size, SoftmaxRows::state_size(rows.size), scoring.schedule);
     multiply_blocks<Rows>(mixing, values, rows.size / kKeyBlock, rows.states);
   }
 }
 
 }  // namespace softmax_detail
 
-// Takes up to kFoldedRows rows and kRowStride positions, and fetches as much from `upcoming_keys`
-// on as the span has. `visible` is null if each row sees whole blocks and all of them.
+// Takes up to kFoldedRows rows and kRowStride positions, and prefetches as much from
+// `upcoming_keys` on as the span has. `visible` is null if each row sees whole blocks and all of
+// them.
 inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visible,
                  const Float16* upcoming_keys) {
   using namespace softmax_detail;
   decltype(&multiply<1>) product = nullptr;
   cpu::visit_count<kFoldedRows>(rows.count, [&](auto count) { product = &multiply<count()>; });
-  const int64_t size = rows.size;
   const auto padded = static_cast<int>(round_up(span.count, kKeyBlock));
 
   alignas(64) float scores[kFoldedRows][kRowStride];
-  product({rows.queries, kKeyBlock, size * kKeyBlock, size, kRowStride, false, OneRun(span.values)},
-          span.keys, padded / kKeyBlock, scores[0]);
+  product(Product<OneRun>::with_keys(rows.queries, rows.size, OneRun(span.values)), span.keys,
+          padded / kKeyBlock, scores[0]);
   for (int r = 0; visible != nullptr && r < rows.count; ++r) {
     hide(scores[r], padded, 0, visible[r].first);
     hide(scores[r], padded, std::min<int64_t>(visible[r].end, span.count), padded);
   }
   for (int r = 0; r < rows.count; ++r) weigh(rows, r, scores[r], padded);
-  product({scores[0], size, kKeyBlock, span.count, SoftmaxRows::state_size(rows.size), true,
-           OneRun(upcoming_keys)},
+  product(Product<OneRun>::with_values(scores[0], span.count, rows.size,
+                                       SoftmaxRows::state_size(rows.size), OneRun(upcoming_keys)),
           span.values, rows.size / kKeyBlock, rows.states);
 }
 
-// Asks for the start of a run of `span.count` positions, which fold_streamed expects to be under
+// Prefetches the start of a run of `span.count` positions, which fold_streamed expects to be under
 // way.
 inline void start_streaming(const Span& span, int size) {
   const int64_t position_bytes = size * int64_t{sizeof(Float16)};

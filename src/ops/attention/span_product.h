@@ -5,10 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/cpu/float_rows.h"
 #include "kernels/cpu/in_order.h"
-#include "kernels/cpu/prefetcher.h"
 #include "ops/attention/attention.h"
+#include "ops/attention/span_prefetch.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 
@@ -21,50 +20,41 @@ inline constexpr int64_t kRowStride = kMaxHeadSize + 16;
 
 namespace softmax_detail {
 
-// What is read next, which a product asks for at its own pace, in turns of several lines.
-inline constexpr int kTurnLines = kLanes == 16 ? 8 : 4;
-
-struct OneRun {
-  uintptr_t at;
-
-  explicit OneRun(const Float16* start) : at(reinterpret_cast<uintptr_t>(start)) {}
-  uintptr_t line(int index) const { return at + int64_t{64} * index; }
-  void end_turn() { at += 64 * kTurnLines; }
-};
-
-// Keys and values, which take turns line by line.
-struct KeysAndValues {
-  using Turns = cpu::OPKILN_SIMD::PageTurns<kTurnLines / 2>;
-  Turns turns;
-  uintptr_t at;
-  uintptr_t to_values;
-
-  // For a span of `bytes` of each, which `later` bytes follow. Little past those is asked for.
-  KeysAndValues(const Float16* keys, const Float16* values, int64_t bytes, int64_t later)
-      : turns(!cpu::OPKILN_SIMD::prefetches_eagerly() && later >= Turns::kReach),
-        at(reinterpret_cast<uintptr_t>(keys) +
-           (turns.are_taken() ? bytes / 4 : std::min(bytes, later))),
-        to_values(reinterpret_cast<uintptr_t>(values) - reinterpret_cast<uintptr_t>(keys)) {}
-  uintptr_t line(int index) const { return turns.line(at, index / 2) + index % 2 * to_values; }
-  void end_turn() { at += 64 * kTurnLines / 2; }
-
-  void catch_up(const Float16* keys) const {
-    turns.catch_up(reinterpret_cast<uintptr_t>(keys), at, [&](uintptr_t key) {
-      cpu::OPKILN_SIMD::prefetch_address(key, 1);
-      cpu::OPKILN_SIMD::prefetch_address(key + to_values, 1);
-    });
-  }
-};
-
-template <class Upcoming>
+// sums[row] = a[row] . b, where b is a part of the cache. It prefetches by its schedule as it goes.
+template <class Schedule>
 struct Product {
+  // Scores. A block of keys is [feature][16 positions].
+  static OPKILN_ALWAYS_INLINE Product with_keys(const float* queries, int64_t head_size,
+                                                Schedule schedule) {
+    return {/*a=*/queries,
+            /*b_stride=*/kKeyBlock,
+            /*b_block_stride=*/head_size * kKeyBlock,
+            /*depth=*/head_size,
+            /*sums_stride=*/kRowStride,
+            /*adds=*/false,
+            schedule};
+  }
+
+  // The weighted sum of values, which are [position][feature].
+  static OPKILN_ALWAYS_INLINE Product with_values(const float* weights, int64_t positions,
+                                                  int64_t head_size, int64_t sums_stride,
+                                                  Schedule schedule) {
+    return {/*a=*/weights,
+            /*b_stride=*/head_size,
+            /*b_block_stride=*/kKeyBlock,
+            /*depth=*/positions,
+            sums_stride,
+            /*adds=*/true,
+            schedule};
+  }
+
   const float* a;  // Its rows are kRowStride apart.
   int64_t b_stride;
   int64_t b_block_stride;  // From one 16 columns to the next.
   int64_t depth;
   int64_t sums_stride;
-  bool adds;
-  Upcoming upcoming;
+  bool adds;  // To what `sums` holds.
+  Schedule schedule;
 };
 
 // Adds one step of the depth. The shorter side stays in registers while the longer one passes by.
@@ -91,9 +81,9 @@ OPKILN_ALWAYS_INLINE void add_step(const float* a, const Float16* b, int64_t b_b
   }
 }
 
-// sums[row] (+)= a[row] . b
-template <int Rows, int Vectors, class Upcoming>
-OPKILN_ALWAYS_INLINE void multiply_tile(Product<Upcoming>& p, const Float16* b, float* sums) {
+// Rows x Vectors of the sums, which stay in registers.
+template <int Rows, int Vectors, class Schedule>
+OPKILN_ALWAYS_INLINE void multiply_tile(Product<Schedule>& p, const Float16* b, float* sums) {
   const auto each_sum = [&](const auto& body) __attribute__((always_inline)) {
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -105,18 +95,13 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product<Upcoming>& p, const Float16* b, 
   if (p.adds) each_sum([&](int r, int v, float* sum) { partial[r][v] = simd::load(sum); });
   // The count of instructions sets the pace, so the loop's own are shared among several steps.
   constexpr int kStepBytes = Vectors * kLanes * sizeof(Float16);
-  constexpr int kSteps = std::max(8, 64 * kTurnLines / kStepBytes);
+  constexpr int kSteps = std::max(8, kBatchBytes / kStepBytes);
   const float* a = p.a;
   for (; a != p.a + p.depth / kSteps * kSteps; a += kSteps, b += kSteps * p.b_stride) {
     OPKILN_UNROLL
     for (int d = 0; d < kSteps; ++d) {
       add_step(a + d, b + d * p.b_stride, p.b_block_stride, partial);
-      const int end_line = (d + 1) * kStepBytes / 64;
-      OPKILN_UNROLL
-      for (int line = d * kStepBytes / 64; line < end_line; ++line) {
-        cpu::OPKILN_SIMD::prefetch_after(partial[0][0], p.upcoming.line(line % kTurnLines));
-        if ((line + 1) % kTurnLines == 0) p.upcoming.end_turn();
-      }
+      keep_pace<kStepBytes>(p.schedule, d, partial[0][0]);
     }
   }
   for (; a != p.a + p.depth; ++a, b += p.b_stride) add_step(a, b, p.b_block_stride, partial);
@@ -124,8 +109,8 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product<Upcoming>& p, const Float16* b, 
 }
 
 // `blocks` of 16 columns, in the widest tiles that fit the registers.
-template <int Rows, class Upcoming>
-OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Upcoming>& p, const Float16* b, int blocks,
+template <int Rows, class Schedule>
+OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Schedule>& p, const Float16* b, int blocks,
                                           float* sums) {
   constexpr int kBlockVectors = kKeyBlock / kLanes;
   constexpr int kWide = (Rows * 4 + std::min(Rows, 4) < simd::kRegisters ? 4 : 2) / kBlockVectors;

@@ -5,7 +5,7 @@
 #include "kernels/cpu/blocking.h"
 #include "kernels/cpu/panel_gemm.h"
 #include "kernels/cpu/transpose.h"
-#include "quant/cpu/read_plan.h"
+#include "kernels/cpu/tuning.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {
@@ -71,7 +71,7 @@ Status stream(const DenseLinearArgs& args, Context& context) {
   OPKILN_TRY(context.scratch(x, tokens * columns));
   for (int64_t t = 0; t < tokens; ++t) FloatRows(args.x).load(t, 0, columns, x + t * columns);
 
-  const int64_t ahead = quant::OPKILN_SIMD::codes_ahead(kStreams);
+  const int64_t ahead = cpu::OPKILN_SIMD::tuning().prefetch_distance(kStreams);
   const cpu::ShrinkingTasks tasks(outputs, columns * int64_t{sizeof(T)}, context.threads());
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
     const auto [begin, end] = tasks.range(task);

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "opkiln/op.h"
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::ops {
 

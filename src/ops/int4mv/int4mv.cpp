@@ -2,7 +2,7 @@
 
 #include <cinttypes>
 
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::ops {
 namespace {

@@ -10,7 +10,7 @@
 #include "kernels/cpu/blocking.h"
 #include "kernels/cpu/float_rows.h"
 #include "kernels/cpu/in_order.h"
-#include "kernels/cpu/prefetcher.h"
+#include "kernels/cpu/page_interleave.h"
 #include "kernels/cpu/transpose.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -56,7 +56,7 @@ struct Span {
   F32 for_lower_halves[kParts];
   F32 start;  // Takes away the constants in code_pairs, and the zero point.
   float sums[kSegments];
-  // In scales_and_zeros: each segment's group, and the one to ask for while that is read.
+  // In scales_and_zeros: each segment's group, and the one to prefetch while that is read.
   int64_t pairs[kSegments];
   int64_t later_pairs[kSegments];
   int64_t first_byte;
@@ -210,7 +210,7 @@ template <class T>
 void multiply_block(const uint8_t* rows, int64_t stride, const Span* spans, int64_t count,
                     Staged staged, Stager<T>& next) {
   constexpr int kSpansPerStep = kBlockRows / 4 / kSegments;
-  const PageTurns<kSegments> turns(true);
+  const PageInterleave<kSegments> pages(true);
   int wait = kSpansPerStep;
   for (int first = 0; first < kBlockRows; first += 4, rows += 4 * stride) {
     F32 totals[4] = {};
@@ -220,7 +220,7 @@ void multiply_block(const uint8_t* rows, int64_t stride, const Span* spans, int6
     for (const Span* span = spans; span != spans + count; ++span, ++scales) {
       OPKILN_UNROLL
       for (int line = 0; line < kSegments; ++line) {
-        prefetch_address(turns.line(upcoming, line), 1);
+        prefetch_address(pages.line(upcoming, line), 1);
       }
       upcoming += 4 * sizeof(U32);
       add_span(rows, stride, *span, *scales, totals);

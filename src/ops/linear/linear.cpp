@@ -1,84 +1,18 @@
 #include "ops/linear/linear.h"
 
-#include <algorithm>
-#include <cmath>
+#include "quant/matmul.h"
 
 namespace opkiln::ops {
 namespace {
 
-using quant::Activations;
-using quant::PackedWeight;
-
-// Unlike std::max, this keeps a NaN.
-float greater(float a, float b) { return std::isnan(a) || a > b ? a : b; }
-
-// Replaces each value by what is left of it after rounding.
-void round_token(float* values, int64_t count, Activations mode) {
-  const int64_t block = mode == Activations::kInt8 ? quant::kTileColumns : count;
-  for (int64_t first = 0; first < count; first += block) {
-    const int64_t end = std::min(first + block, count);
-    float low = 0;
-    float high = 0;
-    for (int64_t k = first; k < end; ++k) {
-      low = std::min(low, values[k]);
-      high = greater(high, values[k]);
-    }
-    const quant::Rounding rounding = mode == Activations::kInt8
-                                         ? quant::block_rounding(greater(high, -low))
-                                         : quant::token_rounding(low, high);
-    for (int64_t k = first; k < end; ++k) values[k] = rounding.apply(values[k]);
-  }
-}
-
 Status linear_reference(const LinearArgs& args, Context& context) {
-  if (args.y.numel() == 0) return Status::success();
-  const PackedWeight weight(args);
-  const int64_t tokens = args.x.rows();
-  const int64_t depth = weight.columns;
-  float* inputs = nullptr;
-  float* rows = nullptr;
-  OPKILN_TRY(context.scratch(inputs, tokens * depth));
-  OPKILN_TRY(context.scratch(rows, context.threads() * depth));
-
-  context.parallel_for(tokens, [&](int64_t m, int /*worker*/) {
-    float* x = inputs + m * depth;
-    for (int64_t k = 0; k < depth; ++k) {
-      x[k] = load_float(args.x.data, args.x.dtype, m * depth + weight.feature(k));
-    }
-    if (args.activations != Activations::kFloat) round_token(x, depth, args.activations);
-  });
-  context.parallel_for(weight.rows, [&](int64_t n, int worker) {
-    float* w = rows + worker * depth;
-    for (int64_t k = 0; k < depth; ++k) w[k] = weight.value(n, k);
-    for (int64_t m = 0; m < tokens; ++m) {
-      double sum = args.bias ? load_float(args.bias->data, args.bias->dtype, n) : 0;
-      for (int64_t k = 0; k < depth; ++k) sum += static_cast<double>(inputs[m * depth + k]) * w[k];
-      store_float(args.y.data, args.y.dtype, m * weight.rows + n, static_cast<float>(sum));
-    }
-  });
-  return Status::success();
+  return quant::matmul_reference(args.x, quant::PackedWeight(args), args.bias, args.activations,
+                                 args.y, context);
 }
 
 Status linear_backward_reference(const LinearBackwardArgs& args, Context& context) {
-  if (args.grad_x.numel() == 0) return Status::success();
-  const PackedWeight weight(args);
-  const int64_t depth = weight.rows;
-  float* columns = nullptr;
-  OPKILN_TRY(context.scratch(columns, context.threads() * depth));
-  context.parallel_for(weight.columns, [&](int64_t k, int worker) {
-    float* w = columns + worker * depth;
-    for (int64_t n = 0; n < depth; ++n) w[n] = weight.value(n, k);
-    for (int64_t m = 0; m < args.grad_y.rows(); ++m) {
-      double sum = 0;
-      for (int64_t n = 0; n < depth; ++n) {
-        sum += static_cast<double>(w[n]) *
-               load_float(args.grad_y.data, args.grad_y.dtype, m * depth + n);
-      }
-      store_float(args.grad_x.data, args.grad_x.dtype, m * weight.columns + weight.feature(k),
-                  static_cast<float>(sum));
-    }
-  });
-  return Status::success();
+  return quant::matmul_backward_reference(args.grad_y, quant::PackedWeight(args), args.grad_x,
+                                          context);
 }
 
 }  // namespace

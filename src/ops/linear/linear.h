@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "opkiln/op.h"
+#include "opkiln/packed_weight.h"
 #include "quant/activations.h"
-#include "quant/packed_weight.h"
 
 namespace opkiln::ops {
 

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "opkiln/op.h"
-#include "quant/layout.h"
+#include "opkiln/packed_layout.h"
 #include "quant/visit_bits.h"
 
 namespace opkiln::ops {

@@ -9,7 +9,7 @@
 
 #include "kernels/cpu/blocking.h"
 #include "opkiln/op.h"
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::ops {
 namespace {

@@ -1,5 +1,5 @@
-// A block for each row. In decode there is one row and the time is all latency, so a thread asks
-// for everything at once and keeps its first vector in registers across the sum.
+// A block for each row. In decode there is one row and the time is all latency, so a thread loads
+// everything at once and keeps its first vector in registers across the sum.
 #include <algorithm>
 
 #include "kernels/cuda/features.cuh"

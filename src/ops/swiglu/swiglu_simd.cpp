@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/exp.h"
+#include "opkiln/simd/exp.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {
@@ -13,7 +13,7 @@ template <class T>
 void gate_vector(SigmoidSlope slope, const T* gates, const T* ups, T* y) {
   const simd::F32 gate = simd::load(gates);
   const simd::F32 sloped = gate * simd::fma(gate * slope.cubic, gate, simd::splat(slope.linear));
-  simd::store(y, gate / (1.0F + cpu::OPKILN_SIMD::exp(-sloped)) * simd::load(ups));
+  simd::store(y, gate / (1.0F + simd::exp(-sloped)) * simd::load(ups));
 }
 
 template <class T>

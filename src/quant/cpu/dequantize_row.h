@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 

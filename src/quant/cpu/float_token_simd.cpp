@@ -26,7 +26,7 @@ struct ProductDots {
                                      F32 (&dots)[Steps][kTileVectors]) const {
     // Or the compiler broadcasts the activations once for all streams, onto the stack.
     const FloatStep* steps = x;
-    asm volatile("" : "+r"(steps));
+    cpu::hide_invariant(steps);
     F32 chains[Steps][kTileVectors][kChains] = {};
     OPKILN_UNROLL
     for (int at = 0; at < Steps * kTileVectors; ++at) {

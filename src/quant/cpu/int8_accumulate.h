@@ -3,11 +3,11 @@
 
 #include <cstdint>
 
-#include "quant/cpu/int8_dot.h"
+#include "quant/cpu/dot/dot.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-// Adds the products of the steps in [first, end) to `sums`. `source` gives each sum's place, and
+// Adds the products of the steps in [first, end) to `sums`. `source` gives each sum's offset, and
 // each step's operands, scales and offsets. Integer sums are exact, and each step ends in one float
 // multiply-add.
 template <class Dot, int Tokens, class Source, int Vectors = Source::kVectors>
@@ -20,13 +20,13 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_
     OPKILN_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       OPKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) body(t, v, sums + source.place(t, v));
+      for (int v = 0; v < Vectors; ++v) body(t, v, sums + source.sum_offset(t, v));
     }
   };
   if (kInRegisters) each_sum([&](int t, int v, float* sum) { totals[t][v] = simd::load(sum); });
   for (int64_t step = first; step < end; ++step) {
     // Or the compiler would keep a second copy of the sums on the stack.
-    if (!kInRegisters) asm volatile("" : "+r"(sums));
+    if (!kInRegisters) cpu::hide_invariant(sums);
     I32 dots[Tokens][Vectors];
     Dot::template multiply<Source::kStepQuads, Source::kStarts>(source.operands(step), x + step,
                                                                 dots);

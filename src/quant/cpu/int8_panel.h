@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "quant/cpu/int8_dot.h"
+#include "quant/cpu/dot/dot.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 

@@ -35,7 +35,7 @@ struct PanelSource {
   const Int8Step* next_tokens;
   Upcoming upcoming;
 
-  static int64_t place(int token, int vector) { return token * kPanelRows + vector * kLanes; }
+  static int64_t sum_offset(int token, int vector) { return token * kPanelRows + vector * kLanes; }
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
     constexpr int64_t kBytes = Tokens * sizeof(Int8Step);
     prefetch(next_tokens, step * kBytes, kBytes);

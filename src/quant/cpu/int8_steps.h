@@ -15,6 +15,11 @@ struct Int8Step {
   float sum;      // Of the rounded values: what an offset multiplies.
 };
 
+template <bool Starts>
+OPKILN_ALWAYS_INLINE int32_t start_of(const Int8Step& step) {
+  return Starts ? step.start : 0;
+}
+
 // `zero_point` is that of the codes as the dot product sees them.
 struct StepWriter {
   const FloatRows& x;

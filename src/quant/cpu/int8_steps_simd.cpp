@@ -10,8 +10,8 @@
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
+using cpu::OPKILN_SIMD::prefetch_for_write;
 using cpu::OPKILN_SIMD::reduce_each;
-using cpu::OPKILN_SIMD::take_line;
 
 constexpr int kBlockVectors = kTileColumns / kLanes;
 constexpr int kHalfVectors = kBlockVectors / 2;
@@ -81,7 +81,8 @@ void write_slot(const StepWriter& writer, int64_t slot, const Load& load, const 
     const int64_t first = chunk * weights.chunk_columns();
     Int8Step* const steps = writer.grid.at(chunk, slot);
     // Other cores read these lines in the last product.
-    for (int step = 0; step < weights.chunk_steps(chunk); ++step) take_line(&steps[step].sum);
+    for (int step = 0; step < weights.chunk_steps(chunk); ++step)
+      prefetch_for_write(&steps[step].sum);
     load(first, count, values);
     int done = 0;
     for (int k = 0; k < count; k += kTileColumns) {

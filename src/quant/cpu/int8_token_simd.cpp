@@ -1,4 +1,4 @@
-#include "quant/cpu/int8_dot.h"
+#include "quant/cpu/dot/dot.h"
 #include "quant/cpu/token_loop.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
@@ -73,7 +73,7 @@ struct Int8Dots<Bits, 2> {
   explicit Int8Dots(const Int8Step* x) : x(x) {
     const I32 both = simd::load(x[0].quads) | simd::load(x[1].quads);
     simd::store(quads, bit_cast<I32>(part_halves(bit_cast<U32>(both))));
-    asm("" : "+m"(quads));  // A broadcast from memory is cheaper than one from a register.
+    cpu::keep_in_memory(quads);  // A broadcast from memory is cheaper than one from a register.
   }
 
   OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,

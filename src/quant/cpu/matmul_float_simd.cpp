@@ -70,10 +70,11 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
       OPKILN_UNROLL
       for (int stream = 0; stream < kJoinedStreams; ++stream) {
         tiles[stream] = joined[stream].tiles + distance;
-        fetch_upcoming<Format::kBits, streams_for(Tokens)>(joined[stream].upcoming + distance * 4);
+        prefetch_upcoming<Format::kBits, streams_for(Tokens)>(joined[stream].upcoming +
+                                                              distance * 4);
       }
       // Or the compiler broadcasts the activations once for all streams, onto the stack.
-      asm volatile("" : "+r"(x));
+      cpu::hide_invariant(x);
       F32 dots[Tokens][kJoinedVectors];
       multiply_step<Format>(tiles, x, dots);
       const auto add = [&](StepValues Chunk::*kind, const auto& factor) {
@@ -83,7 +84,7 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
         for (int at = 0; at < Tokens * kJoinedVectors; ++at) {
           const int t = at / kJoinedVectors;
           const int v = at % kJoinedVectors;
-          float* sum = own + place_of_sums(t, v, pitch);
+          float* sum = own + offset_of_sums(t, v, pitch);
           simd::store(sum, simd::fma(factor(t, v), rows[v], simd::load(sum)));
         }
       };
@@ -102,7 +103,7 @@ void dequantize_chunk(const TileMatrix& weights, const Chunk& chunk, float* pane
   const I32 zero_point = simd::splat(weights.zero_point);
   for (int index = 0; index < chunk.steps >> shift; ++index) {
     const uint32_t* tile = chunk.tiles + index * kTileWords;
-    fetch_upcoming<Format::kBits>(chunk.upcoming + index * kTileBytes<Format::kBits>);
+    prefetch_upcoming<Format::kBits>(chunk.upcoming + index * kTileBytes<Format::kBits>);
     F32 scales[2][kTileVectors];
     F32 offsets[2][kTileVectors] = {};
     for (int half = 0; half < 2; ++half) {

@@ -32,7 +32,7 @@ struct PackedSource {
   int step_shift;
   int group_shift;
 
-  int64_t place(int token, int vector) const { return place_of_sums(token, vector, pitch); }
+  int64_t sum_offset(int token, int vector) const { return offset_of_sums(token, vector, pitch); }
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
     std::array<const uint32_t*, kJoinedStreams> tiles{};
     OPKILN_UNROLL

@@ -5,18 +5,23 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/cpu/barriers.h"
 #include "kernels/cpu/blocking.h"
 #include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/tuning.h"
 #include "opkiln/context.h"
-#include "quant/cpu/read_plan.h"
 #include "quant/cpu/tile_matrix.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 
+using cpu::hide_value;
 using cpu::OPKILN_SIMD::FloatRows;
 using cpu::OPKILN_SIMD::prefetch;
 using cpu::OPKILN_SIMD::prefetch_address;
 using cpu::OPKILN_SIMD::store_sums;
+using cpu::OPKILN_SIMD::tuning;
+
+inline constexpr int kMostStreams = cpu::OPKILN_SIMD::kCompiledTuning.most_streams;
 
 // The most tokens of one streaming kernel.
 inline constexpr int kStreamedTokens = kLanes == 16 ? 8 : 4;
@@ -34,9 +39,9 @@ constexpr int streams_for(int64_t tokens) { return tokens <= 2 ? 2 : kJoinedStre
 template <int StreamCount>
 inline constexpr int kBytesAhead = StreamCount == 1 ? 4096 : 1024;
 
-// Call it for each tile that is used, so that the requests to memory are spread out.
+// Call it for each tile that is used, so that the prefetches are spread out.
 template <int Bits, int StreamCount = 1>
-OPKILN_ALWAYS_INLINE void fetch_upcoming(uintptr_t tile) {
+OPKILN_ALWAYS_INLINE void prefetch_upcoming(uintptr_t tile) {
   prefetch_address(tile + kBytesAhead<StreamCount>, kTileBytes<Bits>);
 }
 
@@ -93,7 +98,7 @@ void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, in
   context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
     const int64_t begin = tasks.range(task).first * joined;
     const int64_t end = std::min(tasks.range(task).second * joined, weights.row_tiles());
-    const int fitting = std::max(fitting_streams((end - begin) * bytes), joined);
+    const int fitting = std::max(tuning().streams_for((end - begin) * bytes), joined);
     const int64_t spacing = ceil_div(end - begin, std::min(most_streams, fitting));
     for (int64_t first = begin; first < begin + spacing; ++first) {
       const auto count = static_cast<int>(ceil_div(end - first, spacing));
@@ -101,7 +106,7 @@ void share_rows(const TileMatrix& weights, const FloatRows& y, int64_t slots, in
       std::fill_n(sums, std::max(count, joined) * slots * kTileRows, 0.0F);
       for (int stream = 0; stream < count; ++stream) {
         for (int64_t token = 0; token < y.rows; ++token)
-          y.expect_store(token, (first + stream * spacing) * kTileRows);
+          y.prefetch_for_store(token, (first + stream * spacing) * kTileRows);
       }
       multiply(Streams{first, spacing, count, first == begin}, sums);
       for (int stream = 0; stream < count; ++stream) {
@@ -118,7 +123,7 @@ using StreamKernel = void(const TileMatrix& weights, const Chunk* chunks, int st
                           const Step* x, float* sums, int64_t pitch);
 
 // Where a token's sums start, for one of the joined streams' vectors.
-constexpr int64_t place_of_sums(int token, int vector, int64_t pitch) {
+constexpr int64_t offset_of_sums(int token, int vector, int64_t pitch) {
   return vector / kTileVectors * pitch + token * kTileRows + vector % kTileVectors * kLanes;
 }
 
@@ -131,10 +136,10 @@ OPKILN_ALWAYS_INLINE void read_joined(const Chunk* chunks, StepValues Chunk::*ki
   }
 }
 
-// Nothing has asked for a task's first lines, and the kernel should not wait for them in turn.
-inline void ask_for_start(const Chunk& chunk) {
-  chunk.scales.ask_for_all();
-  chunk.offsets.ask_for_all();
+// Nothing has prefetched a task's first lines, and the kernel should not wait for them in turn.
+inline void prefetch_start(const Chunk& chunk) {
+  chunk.scales.prefetch_all();
+  chunk.offsets.prefetch_all();
   prefetch_address(chunk.upcoming, kBytesAhead<2>);
 }
 
@@ -154,7 +159,7 @@ void stream_weights(const TileMatrix& weights, const StepGrid<Step>& x, const Fl
     for (int64_t index = 0; index < x.chunks; ++index) {
       for (int stream = 0; stream < count; ++stream) {
         weights.load(streams.first + stream * spacing, index, chunks[stream]);
-        if (streams.start_task && index == 0) ask_for_start(chunks[stream]);
+        if (streams.start_task && index == 0) prefetch_start(chunks[stream]);
       }
       for (int64_t slot = 0; slot <= last_slot; slot += kStreamedTokens) {
         (slot < last_slot ? widest : last)(weights, chunks, count, x.at(index, slot),

@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "kernels/cpu/float_rows.h"
+#include "opkiln/packed_weight.h"
 #include "opkiln/tensor_view.h"
 #include "quant/cpu/unpack.h"
-#include "quant/packed_weight.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 
@@ -30,7 +30,7 @@ struct StepValues {
     read(stored + group * kTileRows, values);
   }
 
-  void ask_for_all() const {
+  void prefetch_all() const {
     if (stored != nullptr) cpu::OPKILN_SIMD::prefetch(stored, 0, kChunkBytes);
   }
 
@@ -64,7 +64,7 @@ class TileMatrix {
   int zero_point;
   int step_shift;  // A tile takes 1 << step_shift steps.
   int64_t steps_per_group;
-  int group_shift = 0;  // From a step to its place among the values that are read in place.
+  int group_shift = 0;  // From a step to its index among the values that are read in place.
   bool has_offsets = false;
   bool nibbles_in_order = false;  // Nibble p of line j is column 8j + p, as in plain 4-bit rows.
   const int32_t* permutation = nullptr;

@@ -10,7 +10,7 @@
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-// The lines to ask for while one stream's tile is multiplied.
+// The lines to prefetch while one stream's tile is multiplied.
 struct Upcoming {
   uintptr_t origin;
   const int64_t* distances;
@@ -19,7 +19,7 @@ struct Upcoming {
 };
 
 // Dots<Bits, Steps>(x).multiply(tile, upcoming, dots) gives the dot products of a tile's steps, and
-// asks for `Bits` upcoming lines at an even pace.
+// prefetches `Bits` upcoming lines at an even pace.
 template <int Bits, class Form, template <int, int> class Dots, class Step>
 __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const Streams& streams,
                                              const Step* x, float* sums) {
@@ -27,9 +27,9 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
   const int count = streams.count;
   const int64_t tiles = weights.stored.column_tiles;
   const int64_t spacing = streams.spacing * tiles * Bits * kTileRows;
-  const int64_t ahead = codes_ahead(count);
+  const int64_t ahead = tuning().prefetch_distance(count);
   const uint32_t* const first = weights.stored.tile(streams.first, 0);
-  // Nothing has asked for a task's first lines, and its streams should not wait for them in turn.
+  // Nothing has prefetched a task's first lines, and its streams should not wait for them in turn.
   for (int64_t done = 0; streams.start_task && done < ahead; done += 64) {
     for (int stream = 0; stream < count; ++stream) prefetch(first + stream * spacing, done, 1);
   }
@@ -47,18 +47,18 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
     const Dots<Bits, Form::kSteps> token(x);
     const uint32_t* tile = first + index * Bits * kTileRows;
     const auto origin = reinterpret_cast<uintptr_t>(tile);
-    asm("" : "+m"(distances));  // Or the compiler would copy them all to the stack.
-    typename Form::Place place = form.first_place(index);
+    cpu::keep_in_memory(distances);  // Or the compiler would copy them all to the stack.
+    typename Form::Cursor cursor = form.first_cursor(index);
     OPKILN_UNROLL
     for (int stream = 0; stream < kMostStreams; ++stream) {
       F32 dots[Form::kSteps][kTileVectors];
       token.multiply(tile, {origin, distances + stream * Bits}, dots);
-      form.add(place, dots, x, totals[stream]);
+      form.add(cursor, dots, x, totals[stream]);
       if (stream + 1 == count) break;
-      // The empty asm, here and in the form, stops the compiler from spilling each stream's places.
+      // Hidden, here and in the form, or the compiler would spill each stream's addresses.
       tile += spacing;
-      asm("" : "+r"(tile));
-      form.next_stream(place);
+      hide_value(tile);
+      form.next_stream(cursor);
     }
   }
   OPKILN_UNROLL

@@ -21,14 +21,14 @@ OPKILN_ALWAYS_INLINE F32 load_group(const T* values, int v) {
   }
 }
 
-// A form of weight has a Place for each stream, which moves along its row of tiles, and adds the
+// A form of weight has a Cursor for each stream, which moves along its row of tiles, and adds the
 // dot products of a tile's kSteps steps to that stream's totals.
 
 // Float16 scales, with any float16 offsets and any zero points, in groups of 2^n tiles.
 class PlainScales {
  public:
   static constexpr int kSteps = 1;
-  using Place = int64_t;
+  using Cursor = int64_t;
 
   PlainScales(const PackedMatrix& weights, const Streams& streams)
       : scales_(static_cast<const Float16*>(weights.stored.scales)),
@@ -40,14 +40,14 @@ class PlainScales {
         first_(streams.first * weights.stored.groups * kTileRows),
         spacing_(streams.spacing * weights.stored.groups * kTileRows) {}
 
-  Place first_place(int64_t tile) const { return first_ + (tile >> group_shift_) * kTileRows; }
-  OPKILN_ALWAYS_INLINE void next_stream(Place& at) const {
+  Cursor first_cursor(int64_t tile) const { return first_ + (tile >> group_shift_) * kTileRows; }
+  OPKILN_ALWAYS_INLINE void next_stream(Cursor& at) const {
     at += spacing_;
-    asm("" : "+r"(at));
+    hide_value(at);
   }
 
   template <class Step>
-  OPKILN_ALWAYS_INLINE void add(Place at, const F32 (&dots)[kSteps][kTileVectors], const Step* x,
+  OPKILN_ALWAYS_INLINE void add(Cursor at, const F32 (&dots)[kSteps][kTileVectors], const Step* x,
                                 F32* totals) const {
     F32 scales[kTileVectors];
     OPKILN_UNROLL
@@ -85,7 +85,7 @@ template <int Steps>
 class SuperScales {
  public:
   static constexpr int kSteps = Steps;
-  struct Place {
+  struct Cursor {
     int64_t group;
     const Float16* factors;
   };
@@ -102,18 +102,18 @@ class SuperScales {
     factor_spacing_ = streams.spacing * factors;
   }
 
-  Place first_place(int64_t tile) const {
+  Cursor first_cursor(int64_t tile) const {
     constexpr uint64_t kTiles = kSuperGroupSize / kTileColumns;
     return {first_.group + tile * kSteps * kTileRows,
             first_.factors + tile / kTiles * factor_count_};
   }
-  OPKILN_ALWAYS_INLINE void next_stream(Place& at) const {
+  OPKILN_ALWAYS_INLINE void next_stream(Cursor& at) const {
     at = {at.group + group_spacing_, at.factors + factor_spacing_};
-    asm("" : "+r"(at.group), "+r"(at.factors));
+    OPKILN_HIDE_VALUES(at.group, at.factors);
   }
 
   template <class Step>
-  OPKILN_ALWAYS_INLINE void add(Place at, const F32 (&dots)[kSteps][kTileVectors], const Step* x,
+  OPKILN_ALWAYS_INLINE void add(Cursor at, const F32 (&dots)[kSteps][kTileVectors], const Step* x,
                                 F32* totals) const {
     const auto sum_over_steps = [&](const int8_t* values, int v, const auto& term) {
       F32 sum = load_group(values + at.group, v) * term(0);
@@ -141,7 +141,7 @@ class SuperScales {
   const int8_t* scales_;
   const int8_t* offsets_;
   int64_t factor_count_;
-  Place first_;
+  Cursor first_;
   int64_t group_spacing_;
   int64_t factor_spacing_;
 };

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "opkiln/packed_layout.h"
 #include "opkiln/simd.h"
-#include "quant/layout.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 

@@ -224,7 +224,7 @@ __global__ void __launch_bounds__(kMostDecodeWarps* kWarpSize, BlocksPerSm)
   for (int r = 0; r < kRowTiles; ++r) {
     at.row_tiles[r] = min(blockIdx.x * kRowTiles + r, source.row_tiles - 1);
   }
-  // L2 fetches the first round while the kernel ahead finishes. Asking for more is slower.
+  // L2 prefetches the first round while the kernel ahead finishes. Prefetching more is slower.
   const int round = warps * kChunkTiles;
   if (warp == 0) {
 #pragma unroll

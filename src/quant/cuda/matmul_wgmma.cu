@@ -40,7 +40,7 @@ struct Barriers {
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-// L2 is asked for this many stages while the kernel ahead finishes, and the kernel behind is let in
+// L2 prefetches this many stages while the kernel ahead finishes, and the kernel behind is let in
 // when this many are left.
 constexpr int kOverlapStages = 4;
 

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/features.cuh"
 #include "kernels/cuda/mma.cuh"
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::quant::gpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/metal/arguments.h"
-#include "quant/packed_weight.h"
+#include "opkiln/packed_weight.h"
 
 namespace opkiln::quant {
 

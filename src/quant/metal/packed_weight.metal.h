@@ -1,4 +1,4 @@
-// quant/layout.h and quant/packed_weight.h, as a shader reads them.
+// opkiln/packed_layout.h and opkiln/packed_weight.h, as a shader reads them.
 #pragma once
 
 #include "kernels/metal/matmul.metal.h"

@@ -72,6 +72,8 @@ Status read_argument(StableIValue slot, const Argument& arg, core::Frame& frame,
     case Kind::kTensor:
       owner.reset(unbox<AtenTensorHandle>(slot));
       return view_tensor(owner.get(), arg, frame);
+    case Kind::kTensorList:
+      return Status::error("can't read %s", arg.name);
     case Kind::kChoice:
       return read_choice(unbox<StringHandle>(slot), arg, frame);
     case Kind::kIntList:

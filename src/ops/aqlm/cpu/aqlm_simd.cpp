@@ -50,7 +50,7 @@ void add_dots(const float (&w)[kDotRows][kDotDepth], const float* x, int64_t x_s
   }
 }
 
-// Codes pick lines at random. Memory gives a large codebook much sooner if asked in order.
+// Codes pick lines at random. Memory gives a large codebook much sooner if prefetched in order.
 void read_codebooks_ahead(const AqlmLinearArgs& args, const AqlmWeight& weight, Context& context) {
   constexpr int64_t kTaskBytes = 256 << 10;
   const int64_t bytes = args.codebooks.numel() * size_of(args.codebooks.dtype);

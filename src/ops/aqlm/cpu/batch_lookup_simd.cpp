@@ -3,7 +3,7 @@
 // tokens, where a dense product takes eight multiply-adds.
 //
 // Only four such tables fit in L1. They meet all of a task's rows, whose sums pass by from L2, so
-// the codes are first turned to lie in that order.
+// the codes are first transposed to lie in that order.
 #include "ops/aqlm/cpu/batch_lookup.h"
 
 #include <algorithm>
@@ -70,9 +70,9 @@ __attribute__((noinline)) void add_lookups(const F32* tables, const uint32_t* qu
       for (int i = 0; i < 2 * kWords; ++i) {
         F32 sum = sums[i];
         OPKILN_UNROLL
-        for (int place = 0; place < kQuad; ++place) {
-          const auto* table = reinterpret_cast<const float*>(tables + place * kEntries);
-          sum += simd::load(entry_of<kLanes>(table, words[i / 2], i % 2 * kQuad + place));
+        for (int byte = 0; byte < kQuad; ++byte) {
+          const auto* table = reinterpret_cast<const float*>(tables + byte * kEntries);
+          sum += simd::load(entry_of<kLanes>(table, words[i / 2], i % 2 * kQuad + byte));
         }
         sums[i] = sum;
         if (i % 2 == 1) words[i / 2] = simd::load_as<uint64_t>(next + i - 1);
@@ -140,10 +140,10 @@ class BatchLookup {
  private:
   static constexpr int kStoredRows = 256;
 
-  // Fills turned_[block][quad][row]. Rows past the last repeat it.
+  // Fills transposed_[block][quad][row]. Rows past the last repeat it.
   Status turn_codes(Context& context) {
     const int64_t blocks = rows_ / kBlockRows;
-    OPKILN_TRY(context.scratch(turned_, (blocks + 1) * pitch_));
+    OPKILN_TRY(context.scratch(transposed_, (blocks + 1) * pitch_));
     const int64_t stride = quads_ * kQuad;
     const cpu::ShrinkingTasks tasks(blocks, kBlockRows * stride, context.threads());
     context.parallel_for(tasks.count(), [&](int64_t task, int /*worker*/) {
@@ -160,7 +160,7 @@ class BatchLookup {
     int64_t ahead = kBlockRows * stride;
     for (int64_t next = 0; next < quads_; next += kLanes) {
       const int64_t quad = std::min(next, quads_ - kLanes);
-      uint32_t* target = turned_ + block * pitch_ + quad * kBlockRows;
+      uint32_t* target = transposed_ + block * pitch_ + quad * kBlockRows;
       for (int row = 0; row < kBlockRows; row += kLanes, ahead += kSquareBytes) {
         prefetch<2>(codes, ahead, kSquareBytes);
         prefetch(target + row * kLanes, 4096, kSquareBytes);
@@ -200,8 +200,8 @@ class BatchLookup {
       make_table(books_ + book * kEntries * group, space.x, group, space.tables[position % kQuad]);
       if (position % kQuad != kQuad - 1) continue;
       add_lookups(space.tables[0],
-                  turned_ + first_row / kBlockRows * pitch_ + position / kQuad * kBlockRows, pitch_,
-                  rows, sums);
+                  transposed_ + first_row / kBlockRows * pitch_ + position / kQuad * kBlockRows,
+                  pitch_, rows, sums);
     }
   }
 
@@ -231,11 +231,11 @@ class BatchLookup {
   const FloatRows x_;
   const int64_t quads_;
   const int64_t rows_;
-  const int64_t pitch_;  // Of turned_'s blocks. An odd count spreads them over the cache.
+  const int64_t pitch_;  // Of transposed_'s blocks. An odd count spreads them over the cache.
   const int64_t batches_;
   const int64_t slabs_;
   float* books_ = nullptr;
-  uint32_t* turned_ = nullptr;
+  uint32_t* transposed_ = nullptr;
 };
 
 }  // namespace

@@ -11,15 +11,15 @@ namespace opkiln::ops::OPKILN_SIMD {
 
 inline constexpr int kEntries = 256;
 
-// The entry of Floats values that byte `place` of `codes` picks from `table`. A rotation and a mask
+// The entry of Floats values that byte `index` of `codes` picks from `table`. A rotation and a mask
 // leave the code times what an x86 address can't multiply by. Loading each code would take as many
 // instructions, and loads are what these kernels run out of.
 template <int Floats>
-OPKILN_ALWAYS_INLINE const float* entry_of(const float* table, uint64_t codes, int place) {
+OPKILN_ALWAYS_INLINE const float* entry_of(const float* table, uint64_t codes, int index) {
   constexpr int kShift = __builtin_ctz(Floats / 2);
-  const unsigned turn = (8U * place - kShift) % 64;
-  const uint64_t turned = codes >> turn | codes << (64 - turn) % 64;
-  return table + 2 * (turned & 255U << kShift);
+  const unsigned rotation = (8U * index - kShift) % 64;
+  const uint64_t rotated = codes >> rotation | codes << (64 - rotation) % 64;
+  return table + 2 * (rotated & 255U << kShift);
 }
 
 // Points `books` at floats [book][kEntries][in_group]. A small codebook repeats, which takes each

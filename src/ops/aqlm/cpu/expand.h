@@ -17,7 +17,7 @@ class Expander {
   // A whole row times `x`, with nothing written in between.
   float dot(int row, const float* x) const { return loops_.dot(weight_, row, x); }
 
-  // Asks for the codes that expand() would read.
+  // Prefetches the codes that expand() would read.
   void prefetch(int64_t row, int64_t first, int64_t count) const;
 
   struct Loops {

@@ -15,7 +15,7 @@ constexpr int kAny = 0;
 // Calls use(columns after `first`, their unscaled values).
 // Books and Group are the weight's, or kAny. With both known, an entry costs about five
 // instructions, so many of them wait on the cache at once: that is what bounds 16-bit codebooks.
-// Unless `ahead` is 0, it also asks for the entries of the groups that lie so far on.
+// Unless `ahead` is 0, it also prefetches the entries of the groups that lie so far on.
 template <class Code, class Value, int Books, int Group, class Use>
 OPKILN_ALWAYS_INLINE void for_each_part(const AqlmWeight& weight, int row, int first, int count,
                                         int64_t ahead, const Use& use) {

@@ -122,7 +122,7 @@ Status multiply(const AqlmLinearArgs& args, const AqlmWeight& weight, Context& c
     Workspace<Tables>& space = spaces[worker];
     for (int byte = 0; byte < bytes; ++byte) {
       const int64_t position = first_byte + byte;
-      // The first block has no block before it to ask for its codes.
+      // The first block has no block before it to prefetch its codes.
       prefetch<2>(slab_codes, (first_block * kBlockRows + byte) * stride, kSlabBytes);
       float values[kMostGroup];
       x.load(token, position / weight.books * group, group, values);

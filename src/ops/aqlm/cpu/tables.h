@@ -6,6 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "kernels/cpu/barriers.h"
 #include "kernels/cpu/float_rows.h"
 #include "opkiln/simd.h"
 #include "ops/aqlm/cpu/byte_codes.h"
@@ -71,7 +72,7 @@ struct LoadedTables {
   // Adds the lookups of the piece at position `first` to each row's sum.
   static void add(const Table* tables, const Block block, int first, const Piece& piece,
                   float* sums) {
-    // At this pace the next block has been asked for when this one ends.
+    // At this pace the next block has been prefetched when this one ends.
     constexpr int kRowsPerPrefetch = kSlabBytes / kTablesAtOnce;
     for (int byte = 0; byte < kPieceBytes; byte += kTablesAtOnce) {
       int ahead = (first + byte) * kBlockRows / kSlabBytes;
@@ -123,7 +124,7 @@ class PermutedTables {
  public:
   static constexpr int kMostTokens = 4;
   static constexpr bool kBeatsDirect = true;
-  // Equal, so that asking for one row of the next block at each table keeps pace with this block.
+  // Equal, so that prefetching one row of the next block at each table keeps pace with this block.
   static constexpr int kSlabBytes = kBlockRows;
 
   // Of the processors with our AVX-512 level, only Cascade Lake and Cooper Lake lack the permute.
@@ -203,7 +204,7 @@ class PermutedTables {
           simd::store(sum, simd::load(sum) + bit_cast<simd::F32>(v[i]));
         }
       }
-      asm("" ::: "memory");  // Or the sums would take the registers that the table needs.
+      cpu::memory_barrier();  // Or the sums would take the registers that the table needs.
     }
   }
 

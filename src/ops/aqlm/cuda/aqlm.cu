@@ -13,7 +13,7 @@ constexpr int kAddThreads = 128;
 // In the order of the parts, so that the bits never change.
 __global__ void __launch_bounds__(kAddThreads) add_kernel(const Product product, int parts) {
   const int row = blockIdx.x * kAddThreads + threadIdx.x;
-  admit_next_kernel();  // So that it can ask for its weights while the parts are being summed.
+  admit_next_kernel();  // So that it can prefetch its weights while the parts are being summed.
   if (row < product.weight.rows) product.prefetch_scale(row);
   await_earlier_kernels(false);
   if (row >= product.weight.rows) return;

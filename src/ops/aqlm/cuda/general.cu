@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 2 : 1)
       const int line = index / (kDepth / 8);
       const int k = index % (kDepth / 8) * 8;
       put(&tiles.inputs[line][k], reader.inputs(first_token + line, first + k));
-      // A gradient sums down the weight's rows, so it turns them as it stores them.
+      // A gradient sums down the weight's rows, so it transposes them as it stores them.
       const int row = is_forward ? line : index % kDepth;
       const int column = is_forward ? k : index / kDepth * 8;
       const Eight weights = reader.weights((is_forward ? first_output : first) + row,

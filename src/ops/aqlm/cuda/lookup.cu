@@ -19,7 +19,7 @@ constexpr int kEntries = 256;
 constexpr int kPositions = 64;
 constexpr int kLanePositions = 16;
 constexpr int kStepRows = kThreads * kLanePositions / kPositions;
-constexpr int kHeldSteps = 14;  // A layer of an 8B model is then asked for all at once.
+constexpr int kHeldSteps = 14;  // A layer of an 8B model is then loaded all at once.
 constexpr int kTableBytes = kEntries * kPositions * sizeof(float);
 
 // The codebooks lie behind the tables. A spare vector after each keeps them in different banks.
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, 1) lookup_kernel(const Product produ
   }
   await_earlier_kernels();
 
-  // What the tables need is asked for first, or it would queue behind the codes.
+  // What the tables need is loaded first, or it would queue behind the codes.
   Maker maker(product, books);
   uint4 held[kHeldSteps] = {};
   const auto load_step = [&](int step, int row) {

@@ -1,23 +1,23 @@
-#include "ops/checksum/checksum.h"
+#include "bench/read_memory.h"
 
 #include <algorithm>
 
 #include "kernels/cpu/float_rows.h"
 
-namespace opkiln::ops::OPKILN_SIMD {
+namespace opkiln::bench::OPKILN_SIMD {
 
-Status checksum(const ChecksumArgs& args, Context& context) {
+Status read_memory(const ReadArgs& args, Context& context) {
   constexpr int kLineWords = 16;
   const int64_t length = args.words.size(1) * args.words.size(2);
-  const int64_t turn = args.turn_lines * kLineWords;
-  const int64_t spacing = round_up(ceil_div(length, args.streams), turn);
+  const int64_t burst = args.burst_lines * kLineWords;
+  const int64_t spacing = round_up(ceil_div(length, args.streams), burst);
   const int64_t ahead = args.bytes_ahead;
   context.parallel_for(args.words.size(0), [&](int64_t row, int /*worker*/) {
     const uint32_t* words = args.words.as<uint32_t>() + row * length;
     simd::U32 sums = {};
-    for (int64_t done = 0; done < spacing; done += turn) {
+    for (int64_t done = 0; done < spacing; done += burst) {
       for (int64_t first = done; first < length; first += spacing) {
-        const uint32_t* end = words + std::min(first + turn, length);
+        const uint32_t* end = words + std::min(first + burst, length);
         for (const uint32_t* line = words + first; line != end; line += kLineWords) {
           if (ahead != 0) cpu::OPKILN_SIMD::prefetch(line, ahead, 1);
           OPKILN_UNROLL
@@ -34,4 +34,4 @@ Status checksum(const ChecksumArgs& args, Context& context) {
   return Status::success();
 }
 
-}  // namespace opkiln::ops::OPKILN_SIMD
+}  // namespace opkiln::bench::OPKILN_SIMD

@@ -1,4 +1,21 @@
-// A packed weight as op arguments, and as the plain view that kernels read.
+// A packed weight as op arguments, the plain view that kernels read, and products with it:
+//
+//   struct ProjectArgs : quant::PackedWeightArgs { TensorView x; TensorView y; };
+//
+//   Status project(const ProjectArgs& args, Context& context) {
+//     return quant::matmul(args.x, quant::PackedWeight(args), std::nullopt,
+//                          quant::Activations::kFloat, args.y, context);
+//   }
+//
+//   OPKILN_OP(project, ProjectArgs) {
+//     op.doc("x w^T");
+//     op.input(&ProjectArgs::x, "x", "[..., in_features]", kFloats, "The activations.");
+//     quant::declare_packed_weight(op);
+//     op.output(&ProjectArgs::y, "y", "[..., out_features]", dtype_of("x"), "The products.");
+//     op.kernel(Device::kCpu, project);
+//   }
+//
+// Python calls it as project(x, *weight.op_arguments()).
 #pragma once
 
 #include <cmath>
@@ -6,11 +23,15 @@
 #include <optional>
 
 #include "opkiln/op.h"
-#include "quant/layout.h"
+#include "opkiln/packed_layout.h"
 
 namespace opkiln::quant {
 
 inline constexpr int64_t kMaxFeatures = int64_t{1} << 30;
+
+// What a product may do to its activations. For op.choice(), kActivationNames are their names.
+enum class Activations : int32_t { kFloat, kInt8, kInt8PerToken };
+inline constexpr const char* kActivationNames = "float|int8|int8_per_token";
 
 struct PackedWeightArgs {
   TensorView codes;
@@ -140,5 +161,17 @@ struct PackedWeight {
     return permutation != nullptr ? permutation[column] : column;
   }
 };
+
+// The products of opkiln.linear, on the CPU, with its kernels. Tensors are contiguous, and each is
+// one of kFloats. Call these outside parallel_for.
+
+// y = x w^T + bias, where x is [..., columns] and y is [..., rows].
+Status matmul(const TensorView& x, const PackedWeight& weight,
+              const std::optional<TensorView>& bias, Activations activations, const TensorView& y,
+              Context& context);
+
+// grad_x = grad_y w.
+Status matmul_backward(const TensorView& grad_y, const PackedWeight& weight,
+                       const TensorView& grad_x, Context& context);
 
 }  // namespace opkiln::quant
