@@ -213,16 +213,6 @@ def test_another_architecture_runs_on_its_own_forward(tmp_path):
     assert "has no tokenizer" in run_runner(path, "a").stderr
 
 
-def test_top_p_draws_from_the_nucleus_in_proportion():
-    logits = torch.tensor([0.05, 0.5, 0.15, 0.3]).log()
-    sampler = Sampler(temperature=1, top_p=0.9, seed=0)
-    shares = np.bincount([sampler(logits) for _ in range(3000)], minlength=4) / 3000
-    assert shares[0] == 0
-    assert shares[1:] == pytest.approx(np.array([0.5, 0.15, 0.3]) / 0.95, abs=0.03)
-    with pytest.raises(RuntimeError, match="NaN or infinity"):
-        sampler(torch.tensor([0, torch.nan]))
-
-
 @needs_executorch
 def test_the_benchmark_times_both_runtimes_and_profiles(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

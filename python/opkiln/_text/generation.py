@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 
 from opkiln._text.codec import Codec
-from opkiln._text.sampling import Sampler
+from opkiln._text.penalties import Penalties
+from opkiln._text.sampling import Sampler, Sampling
 
 
 class Stepper(Protocol):
@@ -62,7 +63,7 @@ def generate(
 ) -> Generation:
     """``write`` gets the text as it comes, or the ids if there is no codec."""
     check_prompt(prompt, decoder.context)
-    sampler = sampler or Sampler()
+    sampler = sampler or Sampler(Sampling(), Penalties(), prompt)
     stream = codec.stream() if codec else None
     result = Generation(prompt)
     pieces: list[str] = []
