@@ -41,6 +41,9 @@ add_library(opkiln_core STATIC ${core_sources})
 target_include_directories(opkiln_core PUBLIC src)
 target_link_libraries(opkiln_core PUBLIC opkiln::headers)
 
+add_library(opkiln_graph STATIC src/graph/executor.cpp src/graph/graph.cpp src/graph/memory_plan.cpp)
+target_link_libraries(opkiln_graph PUBLIC opkiln_core)
+
 # A glob, so that a new op edits nothing outside its folder.
 file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS src/kernels/*.cpp src/ops/*.cpp src/quant/*.cpp
                                                src/ops/*.metal)

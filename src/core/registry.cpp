@@ -45,6 +45,14 @@ Status Registry::add(const detail::OpTable* table, const Runtime& runtime) {
   return Status::success();
 }
 
+const Operator* Registry::find(const std::string& full_name) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  for (int slot = 0; slot < used_; ++slot) {
+    if (at(slot).full_name == full_name) return &at(slot);
+  }
+  return nullptr;
+}
+
 std::vector<const Operator*> Registry::ops_of(const detail::OpTable* table) {
   const std::lock_guard<std::mutex> lock(mutex_);
   for (const auto& library : libraries_) {

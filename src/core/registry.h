@@ -28,6 +28,9 @@ class Registry {
   // Adding a table again does nothing. A wrong declaration or a taken name adds none of its ops.
   Status add(const detail::OpTable* table, const Runtime& runtime);
 
+  // Null if no op has this name, which is as in "opkiln::linear".
+  const Operator* find(const std::string& full_name);
+
   std::vector<const Operator*> ops_of(const detail::OpTable* table);
 
   // A slot is never changed once the runtime knows of it, so calls take no lock.

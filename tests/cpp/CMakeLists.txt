@@ -25,7 +25,7 @@ target_compile_definitions(opkiln_tests PRIVATE OPKILN_LIBRARY=tests)
 # The kernels are what needs optimizing; the tests themselves only need to compile quickly.
 target_compile_options(opkiln_tests PRIVATE -O1)
 target_link_libraries(opkiln_tests PRIVATE
-  opkiln_core opkiln::ops sample_ops_static GTest::gtest_main Threads::Threads)
+  opkiln_graph opkiln::ops sample_ops_static GTest::gtest_main Threads::Threads)
 
 # One process for each file, since a process is slow to start under an emulator or a sanitizer.
 foreach(file IN LISTS tests)

@@ -33,10 +33,14 @@ def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
     ops = [op for op in registry.declarations() if op.library == "opkiln"]
     missing = {op.name for op in ops if "mps" not in op.devices}
     assert missing == {
+        "_concatenate",
         "_dense_linear",
+        "_one_sequence",
         "_pack_codes",
         "_quantize",
         "_sample",
+        "_scale",
+        "_take_rows",
     }
 
 

@@ -44,7 +44,41 @@ def test_rms_norm(shape, shift, dtype):
 @pytest.mark.parametrize("shape", [(28672,), (3, 2, 74), (70000, 8), (0, 8), (3, 0)])
 def test_swiglu(shape, shift, dtype):
     x = (30 * torch.randn(shape)).to(dtype)
-    assert_close(ops._swiglu(*on_gpu([x], shift)), ops._swiglu(x))
+    for activation in ("silu", "gelu_tanh"):
+        assert_close(ops._swiglu(*on_gpu([x], shift), activation), ops._swiglu(x, activation))
+
+
+@each_dtype
+@pytest.mark.parametrize("stored", FLOATS)
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "depth"),
+    [
+        (1, 1001, 2056),
+        (4, 9, 64),
+        (5, 130, 72),
+        (300, 257, 203),
+        (129, 300, 520),
+        (0, 8, 8),
+        (2, 3, 0),
+    ],
+)
+def test_dense_linear(tokens, rows, depth, shift, stored, dtype):
+    x, weight = torch.randn(tokens, depth).to(dtype), torch.randn(rows, depth).to(stored)
+    for arguments in [(x, weight, None), (x, weight, torch.randn(rows).half())]:
+        assert_close(ops._dense_linear(*on_gpu(arguments, shift)), ops._dense_linear(*arguments))
+
+
+@each_dtype
+def test_glue(dtype):
+    x, other = torch.randn(70, 33).to(dtype), torch.randn(70, 5).to(dtype)
+    for op, arguments in [
+        (ops._take_rows, (x, torch.tensor([[69, 0], [3, 3]]))),
+        (ops._concatenate, (x, other)),
+        (ops._scale, (x, 1.7, torch.float32)),
+    ]:
+        assert torch.equal(op(*on_gpu(arguments)).cpu(), op(*arguments))
+    assert not ops._take_rows(*on_gpu((x, torch.tensor([-1, 70])))).any()
 
 
 def test_rotary_angles():
@@ -77,6 +111,8 @@ def test_attention(seed):
     arguments.append(draw.choice([None, None, 1, 20, 130]))
     if seed % 3 == 0:
         arguments += [torch.rand(size).bfloat16(), torch.rand(size), 1e-6]
+    if seed % 6 == 0:
+        arguments += [8.0, 2.0, 0.25]  # The scales of queries, keys and values.
     moved = on_gpu(arguments, shift=int(seed % 5 == 0))
     y = ops._attention(*moved)
     assert_close(y, ops._attention(*arguments), floor=1e-3)

@@ -18,6 +18,7 @@ from opkiln._base.packages import SUFFIX, find_library
 OLDEST_TORCH = "2.10"
 EXECUTORCH_VERSION = "1.6.0"
 INSTALL_EXECUTORCH = f"pip install executorch=={EXECUTORCH_VERSION}"
+_ARRAY = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def packaged_library(name: str) -> Path:
@@ -58,6 +59,10 @@ def torch_adapter() -> ctypes.CDLL:
             "opkiln_torch_limit_isa": [ctypes.c_char_p],
             "opkiln_active_isa": [],
             "opkiln_best_isa": [],
+            "opkiln_graph_plan": [*_ARRAY, ctypes.c_void_p],
+            "opkiln_graph_load": [*_ARRAY, *_ARRAY, ctypes.c_void_p],
+            "opkiln_graph_run": [ctypes.c_void_p, *_ARRAY, ctypes.c_void_p, ctypes.c_void_p],
+            "opkiln_graph_free": [ctypes.c_void_p],
         },
     )
 

@@ -150,5 +150,6 @@ CASES: dict[str, list[Case]] = {
         _ATTENTION | {"T": 20, "window": 12, "query_norm": RANDOM, "key_norm": RANDOM, "eps": 1e-6},
     ],
     "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
+    "_take_rows": [{"N": 9, "D": 70, "indices": _integers(0, 9, torch.int64)}],
     "_rotary_angles": [{"position": _ATTENTION["position"]}],
 }

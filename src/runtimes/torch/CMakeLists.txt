@@ -9,7 +9,7 @@ endif()
 
 # It imports only the C functions of PyTorch 2.10's stable ABI, so it runs on every later version.
 # `import torch` has loaded those by the time it is opened, so it needs no search path.
-add_library(opkiln_torch SHARED adapter.cpp host.cpp mps.cpp tensors.cpp)
+add_library(opkiln_torch SHARED adapter.cpp graphs.cpp host.cpp mps.cpp resources.cpp tensors.cpp)
 target_include_directories(opkiln_torch SYSTEM PRIVATE "${OPKILN_TORCH_DIR}/include")
 target_compile_definitions(opkiln_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(opkiln_torch PRIVATE opkiln_core "${torch_cpu_library}" ${CMAKE_DL_LIBS})
+target_link_libraries(opkiln_torch PRIVATE opkiln_graph "${torch_cpu_library}" ${CMAKE_DL_LIBS})

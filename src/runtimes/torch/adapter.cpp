@@ -10,20 +10,14 @@
 #include "core/call.h"
 #include "core/cpu_features.h"
 #include "core/describe.h"
-#include "core/registry.h"
 #include "runtimes/torch/host.h"
+#include "runtimes/torch/registry.h"
 
 namespace opkiln::torch_runtime {
 namespace {
 
 using core::Argument;
 using core::Kind;
-
-// Never destroyed: PyTorch may run an op while the process exits.
-core::Registry& registry() {
-  static auto* instance = new core::Registry;
-  return *instance;
-}
 
 // Lowered by opkiln.testing, to compare each CPU kernel with the reference in one process.
 thread_local std::optional<Isa> isa_limit;
@@ -105,7 +99,7 @@ __attribute__((noinline)) void run_boxed(int slot, StableIValue* stack) {
     if (!status.ok() && error.empty()) error = status.message();
   }
   if (!error.empty()) throw std::runtime_error(op.full_name + ": " + error);
-  const Status status = core::call(op, frame, host, isa_limit.value_or(registry().isa()));
+  const Status status = core::call(op, frame, host, current_isa());
   if (!status.ok()) throw std::runtime_error(op.full_name + ": " + status.message());
   for (int output = 0; output < op.output_count(); ++output) {
     stack[output] = reinterpret_cast<StableIValue>(host.tensor(op.input_count + output).release());
@@ -143,6 +137,14 @@ Status install(const core::Operator& op, int slot) {
 }
 
 }  // namespace
+
+// Never destroyed: PyTorch may run an op while the process exits.
+core::Registry& registry() {
+  static auto* instance = new core::Registry;
+  return *instance;
+}
+
+Isa current_isa() { return isa_limit.value_or(registry().isa()); }
 
 // Python reaches these through ctypes. Each string lasts until the thread's next call.
 extern "C" {

@@ -1,0 +1,1 @@
+"""Records calls of declared ops as a graph, and stores or runs it."""

@@ -1,0 +1,104 @@
+#include "ops/glue/glue.h"
+
+#include <algorithm>
+#include <cinttypes>
+
+namespace opkiln::ops {
+namespace {
+
+constexpr int64_t kTaskBytes = 1 << 18;
+
+int64_t row_bytes(const TensorView& tensor) { return tensor.size(-1) * size_of(tensor.dtype); }
+
+// Calls body(row, where that row of `y` starts) for each row.
+template <class Body>
+void for_each_row(const TensorView& y, Context& context, const Body& body) {
+  const int64_t bytes = row_bytes(y);
+  if (bytes == 0) return;
+  context.parallel_ranges(y.rows(), kTaskBytes / bytes, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) body(row, y.as<char>() + row * bytes);
+  });
+}
+
+char* copy_row(const TensorView& source, int64_t row, char* target) {
+  return std::copy_n(source.as<char>() + row * row_bytes(source), row_bytes(source), target);
+}
+
+Status take_rows(const TakeRowsArgs& args, Context& context) {
+  const auto* indices = args.indices.as<int64_t>();
+  for (int64_t at = 0; at < args.indices.numel(); ++at) {
+    OPKILN_REQUIRE(indices[at] >= 0 && indices[at] < args.x.size(0),
+                   "indices must be from 0 to %" PRId64 ", got %" PRId64, args.x.size(0) - 1,
+                   indices[at]);
+  }
+  for_each_row(args.rows, context,
+               [&](int64_t row, char* target) { copy_row(args.x, indices[row], target); });
+  return Status::success();
+}
+
+Status concatenate(const ConcatenateArgs& args, Context& context) {
+  for_each_row(args.y, context, [&](int64_t row, char* target) {
+    copy_row(args.right, row, copy_row(args.left, row, target));
+  });
+  return Status::success();
+}
+
+Status scale(const ScaleArgs& args, Context& context) {
+  const auto factor = static_cast<float>(args.factor);
+  context.parallel_ranges(args.y.numel(), kTaskBytes / 16, [&](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; ++at) {
+      store_float(args.y.data, args.dtype, at, load_float(args.x.data, args.x.dtype, at) * factor);
+    }
+  });
+  return Status::success();
+}
+
+struct OneSequenceArgs {
+  TensorView tokens;
+  TensorView flat;
+  TensorView last;
+};
+
+Status one_sequence(const OneSequenceArgs& args, Context& /*context*/) {
+  std::copy_n(args.tokens.as<int64_t>(), args.flat.numel(), args.flat.as<int64_t>());
+  *args.last.as<int64_t>() = args.flat.numel() - 1;
+  return Status::success();
+}
+
+}  // namespace
+
+OPKILN_OP(_take_rows, TakeRowsArgs) {
+  op.doc("Copies chosen rows of a matrix.");
+  op.input(&TakeRowsArgs::x, "x", "[N, D]", kFloats, "The matrix.");
+  op.input(&TakeRowsArgs::indices, "indices", "[...]", DType::kInt64,
+           "The rows to read. One out of range is an error on the CPU, and gives zeros on a GPU.");
+  op.output(&TakeRowsArgs::rows, "rows", "[..., D]", dtype_of("x"), "One row for each index.");
+  op.kernel(Device::kCpu, take_rows);
+}
+
+OPKILN_OP(_concatenate, ConcatenateArgs) {
+  op.doc("Joins two tensors along their last dimension.");
+  op.input(&ConcatenateArgs::left, "left", "[..., L]", kFloats, "The first columns.");
+  op.input(&ConcatenateArgs::right, "right", "[..., R]", dtype_of("left"), "The rest.");
+  op.output(&ConcatenateArgs::y, "y", "[..., L + R]", dtype_of("left"), "Both.");
+  op.kernel(Device::kCpu, concatenate);
+}
+
+OPKILN_OP(_scale, ScaleArgs) {
+  op.doc("Multiplies each element by a factor in float32, and casts the product.");
+  op.input(&ScaleArgs::x, "x", "[...]", kFloats, "The values.");
+  op.scalar(&ScaleArgs::factor, "factor", "What to multiply by.");
+  op.dtype(&ScaleArgs::dtype, "dtype", kFloats, "The dtype of the result.");
+  op.output(&ScaleArgs::y, "y", "[...]", dtype_of("dtype"), "The products.");
+  op.kernel(Device::kCpu, scale);
+}
+
+OPKILN_OP(_one_sequence, OneSequenceArgs) {
+  op.doc("Turns the tokens that ExecuTorch's text runner passes into a flat batch.");
+  op.input(&OneSequenceArgs::tokens, "tokens", "[1, T]", DType::kInt64, "One sequence's.");
+  op.output(&OneSequenceArgs::flat, "flat", "[T]", DType::kInt64, "The same tokens.");
+  op.output(&OneSequenceArgs::last, "last", "[]", DType::kInt64, "The index of the last.");
+  op.kernel(Device::kCpu, one_sequence);
+}
+
+}  // namespace opkiln::ops

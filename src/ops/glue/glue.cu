@@ -1,0 +1,66 @@
+#include "kernels/cuda/features.cuh"
+#include "ops/glue/glue.h"
+
+namespace opkiln::ops {
+namespace {
+
+using namespace opkiln::cuda;
+
+constexpr int kThreads = 256;
+
+__device__ float value_at(const TensorView& tensor, int64_t index) {
+  return load_float(tensor.data, tensor.dtype, index);
+}
+
+// Each of these gives one element of its op's result.
+__device__ float element(const TakeRowsArgs& args, int64_t index) {
+  const int64_t width = args.x.sizes[1];
+  const int64_t row = args.indices.as<int64_t>()[index / width];
+  return row >= 0 && row < args.x.sizes[0] ? value_at(args.x, row * width + index % width) : 0;
+}
+
+__device__ float element(const ConcatenateArgs& args, int64_t index) {
+  const int64_t left = args.left.size(-1);
+  const int64_t right = args.right.size(-1);
+  const int64_t row = index / (left + right);
+  const int64_t column = index % (left + right);
+  return column < left ? value_at(args.left, row * left + column)
+                       : value_at(args.right, row * right + column - left);
+}
+
+__device__ float element(const ScaleArgs& args, int64_t index) {
+  return value_at(args.x, index) * static_cast<float>(args.factor);
+}
+
+template <class Args>
+__global__ void __launch_bounds__(kThreads)
+    fill_kernel(const __grid_constant__ Args args, void* y, DType dtype, int64_t count) {
+  await_earlier_kernels();
+  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count;
+       index += int64_t{gridDim.x} * kThreads) {
+    store_float(y, dtype, index, element(args, index));
+  }
+}
+
+template <class Args, TensorView Args::*Result>
+Status fill(const Args& args, Context& context) {
+  const TensorView& y = args.*Result;
+  Queue queue{context};
+  OPKILN_TRY(current_features(queue.features));
+  return queue.launch({blocks_for(y.numel(), kThreads), kThreads}, fill_kernel<Args>, args, y.data,
+                      y.dtype, y.numel());
+}
+
+}  // namespace
+
+OPKILN_KERNELS(_take_rows, TakeRowsArgs) {
+  op.kernel(Device::kCuda, fill<TakeRowsArgs, &TakeRowsArgs::rows>);
+}
+
+OPKILN_KERNELS(_concatenate, ConcatenateArgs) {
+  op.kernel(Device::kCuda, fill<ConcatenateArgs, &ConcatenateArgs::y>);
+}
+
+OPKILN_KERNELS(_scale, ScaleArgs) { op.kernel(Device::kCuda, fill<ScaleArgs, &ScaleArgs::y>); }
+
+}  // namespace opkiln::ops

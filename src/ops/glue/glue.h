@@ -1,0 +1,27 @@
+// What a graph needs between its larger ops, since it holds none of a framework's own.
+#pragma once
+
+#include "opkiln/op.h"
+
+namespace opkiln::ops {
+
+struct TakeRowsArgs {
+  TensorView x;
+  TensorView indices;
+  TensorView rows;
+};
+
+struct ConcatenateArgs {
+  TensorView left;
+  TensorView right;
+  TensorView y;
+};
+
+struct ScaleArgs {
+  TensorView x;
+  double factor = 1;
+  DType dtype = DType::kFloat32;
+  TensorView y;
+};
+
+}  // namespace opkiln::ops
