@@ -1,24 +1,31 @@
-"""Times generation on a GPU at batch 1, with opkiln's linear layers, tinygemm's and dense ones.
+"""Times generation on a GPU at batch 1: opkiln by its public names, and other linear layers.
 
-All three run the same random 4-bit model, in bfloat16, in the loop of `opkiln generate`: greedy,
-with one CUDA graph and one synchronization for each token, and with opkiln's norm, SwiGLU and
-attention. Only the linear layers differ. They take turns, and each figure is the median round.
+All run the same random 4-bit model, in bfloat16, greedily. tinygemm's and the dense layers stand in
+opkiln's own blocks and loop, with one CUDA graph and one synchronization for each token, so only
+the linear layers differ. The engines take turns, and each figure is the median round.
 """
 
 import argparse
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 import opkiln
 from opkiln._base.shapes import SHAPES
-from opkiln._models.build import build_decoder
-from opkiln._models.decoder import Decoder
+from opkiln._bench.model_worker import Engine, transformers_engine
+from opkiln._graph.executor import as_cuda_graph
+from opkiln._models.decoder import Cache
+from opkiln._models.families import spec_of
+from opkiln._models.fused import FusedDecoder
 from opkiln._models.shapes import named_config, random_model
-from opkiln._text.generation import Generation, generate
+from opkiln._text.generation import Generation, Request
+from opkiln._text.model import TextModel
+from opkiln._text.penalties import Penalties
+from opkiln._text.prefix_cache import PrefixCache
 
 ROUNDS = 3
 # Rounding to bfloat16 in other places adds up over the layers.
@@ -49,35 +56,62 @@ def dense(weight: opkiln.PackedWeight) -> nn.Module:
     return layer
 
 
-REPLACEMENTS: dict[str, Callable[[opkiln.PackedWeight], nn.Module] | None] = {
-    "opkiln": None,
-    "tinygemm": Tinygemm,
-    "bf16": dense,
-}
+class WithOtherLayers(FusedDecoder):
+    """It calls the blocks directly, since a graph holds only declared ops."""
+
+    def __init__(self, model: Any, context: int, make: Callable[[Any], nn.Module]) -> None:
+        super().__init__(spec_of(model), context)
+        names = ("head", "qkv", "gate_and_up", "output")
+        for owner, name in itertools.product([self.transformer, *self.transformer.mixers], names):
+            if hasattr(owner, name):
+                setattr(owner, name, make(getattr(owner, name).layer.packed.weight()))
+
+    def _run(self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache) -> Any:
+        def step(ids: torch.Tensor) -> list[torch.Tensor]:
+            return [self.transformer(*ids.split([len(tokens), 1, len(rows) or 1]), *cache.tensors)]
+
+        ids = torch.tensor([*tokens, position, *(rows or [0])])
+        if len(tokens) > 1:
+            return step(ids.cuda())[0][: len(rows)]
+        self._one_token.copy_(ids, non_blocking=True)
+        cache.prepared = cache.prepared or as_cuda_graph(lambda: step(self._one_token), self.device)
+        return cache.prepared()[0].clone()
 
 
-def make_decoders(options: argparse.Namespace) -> dict[str, Decoder]:
-    config = named_config(options.model)
+def engine_of(decoder: FusedDecoder, expected: torch.Tensor) -> Engine:
+    cache = PrefixCache(decoder)
+    found = cache.logits_after(list(range(len(expected))))[0][0]
+    if not (difference := (found - expected[-1]).norm() / found.norm()) < MOST_DIFFERENCE:
+        raise SystemExit(f"the logits differ from opkiln's by {difference:.0%}")
+
+    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        done = Generation(prompt)
+        list(Request(TextModel("", decoder, None, [], [], Penalties()), count).answer(done, cache))
+        return done.tokens, done.prefill_seconds, done.decode_seconds
+
+    return generate
+
+
+def make_engines(options: argparse.Namespace) -> dict[str, Engine]:
+    config, context = named_config(options.model), max(options.prompts) + options.new_tokens
     model = random_model(config, 4, options.group_size, "float", device="cuda").bfloat16()
-    decoders = {}
-    for engine in options.engines:
-        decoder = decoders[engine] = build_decoder(model, max(options.prompts) + options.new_tokens)
-        replace = REPLACEMENTS[engine]
-        for name, layer in list(decoder.named_modules()):
-            if replace is not None and isinstance(layer, opkiln.QuantizedLinear):
-                decoder.set_submodule(name, replace(layer.weight))
-    return decoders
+    own = opkiln.LanguageModel(model, context=context)
+    expected = own.logits(range(40))
+
+    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        done = own.generate(prompt, count, ignore_stop=True)
+        return done.tokens, done.prefill_seconds, done.decode_seconds
+
+    engines = {
+        "LanguageModel": generate,
+        "model.generate": transformers_engine(opkiln.fuse_(model)),
+    }
+    for name in options.peers:
+        engines[name] = engine_of(WithOtherLayers(model, context, PEERS[name]), expected)
+    return engines
 
 
-def check_agreement(decoders: dict[str, Decoder]) -> None:
-    logits = {}
-    for engine, decoder in decoders.items():
-        decoder.step(list(range(40)), 0)
-        logits[engine] = decoder.step([7], 40)
-    first = next(iter(logits.values()))
-    differences = {name: float((it - first).norm() / first.norm()) for name, it in logits.items()}
-    if not all(difference < MOST_DIFFERENCE for difference in differences.values()):
-        raise SystemExit(f"the logits disagree: {differences}")
+PEERS: dict[str, Callable[[Any], nn.Module]] = {"tinygemm": Tinygemm, "bf16": dense}
 
 
 def main() -> None:
@@ -86,25 +120,25 @@ def main() -> None:
     parser.add_argument("--group-size", type=int, choices=[32, 64, 128, 256], default=128)
     parser.add_argument("--prompts", nargs="+", type=int, default=[512, 4096], help="lengths")
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--engines", nargs="+", choices=REPLACEMENTS, default=list(REPLACEMENTS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     options = parser.parse_args()
     torch.manual_seed(0)
-    decoders = make_decoders(options)
-    check_agreement(decoders)
+    engines = make_engines(options)
 
     print(
         f"{torch.cuda.get_device_name()}, {options.model}, groups of {options.group_size}, tokens/s"
     )
-    print(f"| Linear layers | Prompt | Prefill | Decode |\n{'|---' * 4}|")
+    print(f"| Engine | Prompt | Prefill | Decode |\n{'|---' * 4}|")
     for length in options.prompts:
-        prompt = torch.randint(1000, (length,)).tolist()
-        runs: dict[str, list[Generation]] = {engine: [] for engine in decoders}
-        for _, engine in itertools.product(range(ROUNDS), decoders):
-            runs[engine].append(generate(decoders[engine], prompt, options.new_tokens))
-        for engine, rounds in runs.items():
-            prefill = statistics.median(length / run.prefill_seconds for run in rounds)
-            decode = statistics.median(run.decode_rate for run in rounds)
-            print(f"| {engine} | {length} | {prefill:.0f} | {decode:.0f} |")
+        runs: dict[str, list[Any]] = {name: [] for name in engines}
+        for _, name in itertools.product(range(ROUNDS), engines):
+            # A new prompt each time, so that none of it is cached.
+            prompt = torch.randint(30_000, (length,)).tolist()
+            runs[name].append(engines[name](prompt, options.new_tokens))
+        for name, rounds in runs.items():
+            prefill = statistics.median(length / seconds for _, seconds, _ in rounds)
+            decode = statistics.median((len(ids) - 1) / seconds for ids, _, seconds in rounds)
+            print(f"| {name} | {length} | {prefill:.0f} | {decode:.0f} |")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from opkiln._checkpoints.saving import save_model as save_model
 from opkiln._executorch.export import export as export
 from opkiln._executorch.program import Program as Program
 from opkiln._executorch.program import load_program as load_program
+from opkiln._integrations.fused_generate import fuse_ as fuse_
 from opkiln._kit.build import load as load
 from opkiln._kit.libraries import load_library as load_library
 from opkiln._ops.elementwise import erfinv as erfinv
@@ -23,3 +24,5 @@ from opkiln._quant.parallel import tensor_parallel_ as tensor_parallel_
 from opkiln._quant.weight import PackedWeight as PackedWeight
 from opkiln._quant.weight import pack_weight as pack_weight
 from opkiln._quant.weight import quantize_weight as quantize_weight
+from opkiln._text.generation import Generation as Generation
+from opkiln._text.language_model import LanguageModel as LanguageModel

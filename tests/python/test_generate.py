@@ -1,7 +1,6 @@
 """One model generates alike in PyTorch, in ExecuTorch's Python runtime and in opkiln-run."""
 
 import contextlib
-import copy
 import io
 import json
 import shutil
@@ -15,9 +14,7 @@ from text_support import trained_tokenizer
 import opkiln
 from opkiln._cli import main
 from opkiln._executorch.needs import find_needs
-from opkiln._models.build import build_decoder, export_decoder
-from opkiln._text.program import TextProgram
-from support import RUNNER, needs_executorch, relative_error, run_runner
+from support import RUNNER, needs_executorch, run_runner
 
 CONTEXT = 600
 CHAT = "{% for m in messages %}<s>user\n{{ m.content | trim }}</s>\n{% endfor %}<s>answer\n"
@@ -150,7 +147,7 @@ def test_a_short_text_takes_little_of_a_large_cache(folder, tmp_path):
     peaks = []
     for size in (CONTEXT, context):
         path = tmp_path / f"{size}.pte"
-        export_decoder(build_decoder(copy.deepcopy(model), size), path)
+        opkiln.LanguageModel(model, context=size).export(path)
         result = run_runner(path, "--tokens", "1,2,3", "-n", 4, "--json")
         peaks.append(json.loads(result.stdout)["peak_rss_bytes"])
     assert peaks[1] < peaks[0] + 40e6
@@ -185,8 +182,7 @@ def test_the_runner_reads_standard_input_and_profiles(program):
 
 def test_a_program_neither_stores_nor_copies_its_cache(program):
     assert program.stat().st_size < 2 * 2 * 256 * CONTEXT + 100_000
-    foreign = {need.name for need in find_needs(program) if not need.name.startswith("opkiln::")}
-    assert foreign <= {"aten::select_copy.int_out"}
+    assert all(need.name.startswith("opkiln::") for need in find_needs(program))
 
 
 def test_a_damaged_tokenizer_is_refused(program, tmp_path):
@@ -196,31 +192,14 @@ def test_a_damaged_tokenizer_is_refused(program, tmp_path):
 
 
 @needs_executorch
-def test_another_architecture_runs_on_its_own_forward(tmp_path):
-    config = transformers.GPT2Config(vocab_size=99, n_embd=64, n_layer=1, n_head=2)
-    model = transformers.GPT2LMHeadModel(config).eval()
-    opkiln.quantize_(model, activations="float")
-    tokens = torch.randint(99, (12,))
-    expected = model(tokens[None]).logits[0, 8:]
-    decoder, path = build_decoder(model, 12), tmp_path / "gpt2.pte"
-    export_decoder(decoder, path)
-    for runtime in (decoder, TextProgram(path)):
-        logits = [runtime.step(tokens[:9].tolist(), 0).clone()]
-        logits += [runtime.step([int(tokens[at])], at).clone() for at in range(9, 12)]
-        assert relative_error(torch.stack(logits), expected) < 1e-4
-    ids = ",".join(map(str, tokens[:9].tolist()))
-    assert run_runner(path, "--tokens", ids, "-n", 1).stdout == f"{expected[0].argmax()}\n"
-    assert "has no tokenizer" in run_runner(path, "a").stderr
-
-
-@needs_executorch
 def test_the_benchmark_times_both_runtimes_and_profiles(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     sizes = ["--prompt-tokens", 20, "--new-tokens", 5, "--rounds", 1]
     result = run_command("bench", "model", folder, *sizes, "--peers", "pytorch", "--json")
     assert result.returncode == 0, result.stderr
-    runner, pytorch = json.loads(result.stdout)
+    runner, pytorch, fused = json.loads(result.stdout)
     assert (runner["engine"], pytorch["engine"]) == ("opkiln-run", "opkiln in PyTorch")
+    assert fused["engine"] == "model.generate after fuse_"
     assert runner["prefill_tps"] * runner["first_token_seconds"] == pytest.approx(20)
     weights = (720 + 4 * 256 + 3 * 32) * 256 * 4.5 / 8 + 3 * 256 * 4
     cache = 2 * 256 * 2 * (20 + 5 / 2)

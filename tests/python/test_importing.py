@@ -27,7 +27,6 @@ import opkiln
 from opkiln._checkpoints.formats import gptq
 from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli import main
-from opkiln._models.build import build_decoder
 from support import relative_error
 
 WRITTEN = [
@@ -71,10 +70,10 @@ def test_act_order_gptq_generates_through_the_fused_path(device, capsys):
     model = opkiln.load_model(folder, dtype=torch.float32)
     assert all(weight.permutation is not None for weight in weights_of(model).values())
     greedy = model.generate(TOKENS, max_new_tokens=8, min_new_tokens=8, do_sample=False)
-    decoder = build_decoder(model.to(device), 16)
-    assert decoder.is_fused
-    for at, row in enumerate(expected_of("gptq_act_order")["logits"][0]):
-        assert relative_error(decoder.step([int(TOKENS[0, at])], at), row) < 3e-3
+    fused = opkiln.LanguageModel(model.to(device))
+    assert fused.why_not_fused is None
+    error = relative_error(fused.logits(TOKENS[0]), expected_of("gptq_act_order")["logits"][0])
+    assert error < (3e-3 if device == "cpu" else 5e-2)  # A GPU runs it in bfloat16.
 
     prompt = ["--tokens", ",".join(map(str, TOKENS[0].tolist())), "--max-new-tokens", "8"]
     assert main(["generate", str(folder), *prompt, "--ignore-stop", "--json"]) == 0

@@ -25,7 +25,6 @@ import opkiln
 from opkiln._checkpoints import saving
 from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli import main
-from opkiln._models.llama import fuse
 from support import run_python
 
 OPENERS = [opkiln.load_model, AutoModelForCausalLM.from_pretrained]
@@ -79,7 +78,7 @@ def test_every_way_to_quantize_save_and_open_agrees(name, tmp_path):
 @pytest.mark.parametrize("opener", OPENERS)
 def test_an_opened_model_copies_casts_and_saves_again(opener, tmp_path, device):
     model = quantized()
-    fuse(model, 16)  # It leaves layers holding views of one tensor.
+    opkiln.fuse_(model)  # It leaves layers holding views of one tensor.
     opkiln.save_model(model, tmp_path)
     opened = opener(tmp_path)
     assert_same(copy.deepcopy(opened), model)

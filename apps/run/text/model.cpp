@@ -12,7 +12,7 @@ namespace {
 using ::executorch::aten::ScalarType;
 
 // The constant methods of python/opkiln/_text/methods.py.
-constexpr int64_t kCurrentVersion = 1;
+constexpr int64_t kCurrentVersion = 2;
 constexpr const char* kVersion = "opkiln_text_version";
 constexpr const char* kContext = "opkiln_context";
 constexpr const char* kMaxTokens = "opkiln_max_tokens";
@@ -41,7 +41,7 @@ TextModel::TextModel(Program& program) : program_(program) {
     throw std::runtime_error(program.path() +
                              " is not a language model; `opkiln export` writes those");
   }
-  if (const int64_t version = read_count(kVersion); version != kCurrentVersion) {
+  if (const int64_t version = read_count(kVersion); version > kCurrentVersion) {
     throw std::runtime_error(program.path() + " has text format " + std::to_string(version) +
                              ", and this opkiln reads " + std::to_string(kCurrentVersion));
   }
@@ -82,7 +82,11 @@ const float* TextModel::step(const Tokens& tokens, int64_t position) {
   std::vector<EValue> outputs;
   for (int64_t first = 0; first < count; first += max_tokens_) {
     const int64_t place = position + first;
-    const auto piece = as_tensor(&tokens[first], std::min(max_tokens_, count - first));
+    auto piece = as_tensor(&tokens[first], std::min(max_tokens_, count - first));
+    if (program_.load("forward").input_tensor_meta(0)->sizes().size() == 2) {
+      piece = ::executorch::extension::make_tensor_ptr(piece,
+                                                       {1, static_cast<int32_t>(piece->numel())});
+    }
     outputs = program_.run("forward", {*piece, *as_tensor(&place, 1)});
   }
   if (!is_one_tensor(outputs, ScalarType::Float) ||

@@ -48,6 +48,14 @@ def check_activations(activations: Any) -> None:
         raise ValueError(f"activations must be one of {ACTIVATIONS}, got {activations!r}")
 
 
+def check_device(name: str, value: Any) -> torch.device:
+    """Also gives a GPU its index."""
+    try:
+        return torch.empty(0, device=value).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"{name} {value} is not available: {error}") from None
+
+
 def all_finite(tensor: torch.Tensor) -> bool:
     # aminmax keeps NaN and, unlike isfinite, makes no tensor of the same size.
     return tensor.numel() == 0 or all(bool(end.isfinite()) for end in tensor.aminmax())

@@ -17,7 +17,10 @@ from opkiln._bench.model_engines import ModelEngine, runner, worker
 from opkiln._bench.model_files import OwnProgram, Shape
 
 _RUNNER = "opkiln-run"
-_PYTORCH = "opkiln in PyTorch"
+_IN_PYTORCH: dict[str, Any] = {
+    "opkiln in PyTorch": model_worker.language_model,
+    "model.generate after fuse_": model_worker.fused_generate,
+}
 _WARM_UP_TOKENS = 8
 _SCALE_BITS = 16
 
@@ -67,7 +70,7 @@ def measure(job: Job, peers: Sequence[str], rounds: int) -> list[Row]:
             for engine, results in zip(engines, runs, strict=True):
                 seconds_per_byte += median_seconds([reader], 3)
                 results.append(engine.generate(prompt, job.new_tokens))
-                if engine.name in (_RUNNER, _PYTORCH) and program.shape:
+                if engine.name in (_RUNNER, *_IN_PYTORCH) and program.shape:
                     _check_same_tokens(engine.name, results[-1], profiled)
     bandwidth = 1 / statistics.median(seconds_per_byte)
     rows = [_row(job, *pair, bandwidth) for pair in zip(engines, runs, strict=True)]
@@ -84,10 +87,10 @@ def _contenders(
 ) -> Iterator[ModelEngine]:
     sizes = (program.weight_bytes_read, program.cache_bytes_per_token)
     yield ModelEngine(_RUNNER, runner(program.path, job.threads), *sizes)
-    if "pytorch" in peers:
+    for name, engine in _IN_PYTORCH.items() if "pytorch" in peers else ():
         settings = {"source": job.source, "scheme": job.scheme, "context": job.context}
-        process = worker(model_worker.pytorch, threads=job.threads, **settings)
-        yield ModelEngine(_PYTORCH, processes.enter_context(process), *sizes)
+        process = worker(engine, threads=job.threads, **settings)
+        yield ModelEngine(name, processes.enter_context(process), *sizes)
     for name, start in (("llama.cpp", _llama_cpp), ("xnnpack", _xnnpack)):
         try:
             if name in peers and program.shape is None:

@@ -21,13 +21,18 @@ from opkiln._base.shapes import SHAPES
 from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._executorch.export import quiet_dependencies
 from opkiln._models import shapes
-from opkiln._models.build import build_decoder, export_decoder
+from opkiln._models.build import build_decoder
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
 from opkiln._quant.rules import Policy
+from opkiln._text.export import export_text_model
+from opkiln._text.model import TextModel
+from opkiln._text.penalties import Penalties
 
 GGUF_TYPES = {4: "Q4_0", 5: "Q5_0", 8: "Q8_0"}
 
 _SAMPLE_ROWS = 64
+_KEY_BLOCK = 16  # A cache holds a multiple of this many tokens.
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 _CHECKPOINT_NAMES = {
     "attn_q": "attention.wq",
     "attn_k": "attention.wk",
@@ -89,14 +94,13 @@ def own_program(source: str, scheme: dict[str, Any], context: int, path: Path) -
     model = open_model(source, scheme)
     decoder = build_decoder(model, context)
     with working_on("Exporting"):
-        export_decoder(decoder, path)
-    caches = [it for name, it in decoder.named_buffers() if name.endswith("_cache")]
+        export_text_model(TextModel(source, decoder, None, [], [], Penalties()), path, context)
     return OwnProgram(
         path,
-        model.config.get_text_config(decoder=True).vocab_size,
+        decoder.vocabulary_size,
         _bytes_read(model),
-        sum(cache.nbytes for cache in caches) // caches[-1].shape[-2],  # Values' capacity.
-        _shape_of(model) if decoder.is_fused else None,
+        sum(tensor.nbytes for tensor in decoder.empty_state(_KEY_BLOCK)) // _KEY_BLOCK,
+        _shape_of(model) if model.config.model_type in _LLAMAS else None,
     )
 
 
@@ -225,7 +229,7 @@ def _bytes_read(model: Any) -> int:
     total = 0
     for layer in model.modules():
         if isinstance(layer, QuantizedLinear):
-            total += layer.weight.nbytes
+            total += layer.packed.weight().nbytes
         elif not isinstance(layer, QuantizedEmbedding | torch.nn.Embedding):
             total += sum(weight.nbytes for weight in layer.parameters(recurse=False))
     return total

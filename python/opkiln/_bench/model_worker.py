@@ -18,11 +18,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Takes tokens and the place of the first, and gives the logits after the last.
+# Takes tokens and the position of the first, and gives the logits after the last.
 Step = Callable[[list[int], int], NDArray[np.float32]]
+# Takes a prompt and a count. Gives the tokens, and the seconds of prefill and of decode.
+Engine = Callable[[list[int], int], tuple[list[int], float, float]]
 
 
-def llama_cpp(path: str, context: int, threads: int, flash_attention: bool) -> Step:
+def llama_cpp(path: str, context: int, threads: int, flash_attention: bool) -> Engine:
     import llama_cpp as llama
 
     llama.llama_backend_init()
@@ -44,10 +46,10 @@ def llama_cpp(path: str, context: int, threads: int, flash_attention: bool) -> S
             raise RuntimeError("llama_decode failed")
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(state, -1), (size,))
 
-    return step
+    return _greedy(step)
 
 
-def xnnpack(path: str, threads: int) -> Step:
+def xnnpack(path: str, threads: int) -> Engine:
     import executorch.extension.llm.custom_ops.custom_ops
     import executorch.kernels.quantized  # noqa: F401
     import torch
@@ -63,18 +65,62 @@ def xnnpack(path: str, threads: int) -> Step:
         inputs = [torch.tensor([tokens]), torch.tensor([position])]
         return method.execute(inputs, clone_outputs=False)[0].numpy().ravel()
 
-    return step
+    return _greedy(step)
 
 
-def pytorch(source: str, scheme: dict[str, Any], context: int, threads: int) -> Step:
+def language_model(source: str, scheme: dict[str, Any], context: int, threads: int) -> Engine:
+    import opkiln
+
+    model = opkiln.LanguageModel(_open(source, scheme, threads), context=context)
+
+    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        model.logits([int(prompt[0] == 0)])  # Or the last round's prompt would still be cached.
+        done = model.generate(prompt, count, ignore_stop=True, repetition_penalty=1)
+        return done.tokens, done.prefill_seconds, done.decode_seconds
+
+    return generate
+
+
+def fused_generate(source: str, scheme: dict[str, Any], context: int, threads: int) -> Engine:
+    import opkiln
+
+    return transformers_engine(opkiln.fuse_(_open(source, scheme, threads)))
+
+
+def transformers_engine(model: Any) -> Engine:
+    import torch
+
+    class Clock(list[float]):
+        def put(self, _tokens: object) -> None:
+            self.append(time.perf_counter())
+
+        def end(self) -> None: ...
+
+    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        ids, clock = torch.tensor([prompt], device=model.device), Clock()
+        start = time.perf_counter()
+        text = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=None,
+            repetition_penalty=1.0,
+            streamer=clock,
+        )
+        # The streamer gets the prompt, then each token.
+        return text[0, len(prompt) :].tolist(), clock[1] - start, clock[-1] - clock[1]
+
+    return generate
+
+
+def _open(source: str, scheme: dict[str, Any], threads: int) -> Any:
     import torch
 
     from opkiln._bench.model_files import open_model
-    from opkiln._models.build import build_decoder
 
     torch.set_num_threads(threads)
-    decoder = build_decoder(open_model(source, scheme), context)
-    return lambda tokens, position: decoder.step(tokens, position).numpy()
+    return open_model(source, scheme)
 
 
 def peak_resident_bytes() -> int:
@@ -86,22 +132,29 @@ def peak_resident_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def _generate(step: Step, prompt: list[int], count: int) -> dict[str, Any]:
-    start = time.perf_counter()
-    logits = step(prompt, 0)
-    tokens = [int(logits.argmax())]
-    middle = time.perf_counter()
-    for position in range(len(prompt), len(prompt) + count - 1):
-        logits = step(tokens[-1:], position)
-        tokens.append(int(logits.argmax()))
-    end = time.perf_counter()
-    if not np.isfinite(logits).all() or logits.min() == logits.max():
-        raise RuntimeError("its logits are constant or not finite")
+def _greedy(step: Step) -> Engine:
+    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        start = time.perf_counter()
+        logits = step(prompt, 0)
+        tokens = [int(logits.argmax())]
+        middle = time.perf_counter()
+        for position in range(len(prompt), len(prompt) + count - 1):
+            logits = step(tokens[-1:], position)
+            tokens.append(int(logits.argmax()))
+        end = time.perf_counter()
+        if not np.isfinite(logits).all() or logits.min() == logits.max():
+            raise RuntimeError("its logits are constant or not finite")
+        return tokens, middle - start, end - middle
+
+    return generate
+
+
+def _facts(tokens: list[int], prefill_seconds: float, decode_seconds: float) -> dict[str, Any]:
     return {
         "tokens": tokens,
-        "prefill_seconds": middle - start,
-        "decode_seconds": end - middle,
-        "decode_steps": count - 1,
+        "prefill_seconds": prefill_seconds,
+        "decode_seconds": decode_seconds,
+        "decode_steps": len(tokens) - 1,
         "peak_rss_bytes": peak_resident_bytes(),
     }
 
@@ -110,12 +163,12 @@ def _serve(engine: str, settings: str) -> None:
     # Libraries print to stdout too, so the answers get a copy of it to themselves.
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)
-        engines: dict[str, Callable[..., Step]] = {
-            it.__name__: it for it in (llama_cpp, xnnpack, pytorch)
+        engines: dict[str, Callable[..., Engine]] = {
+            it.__name__: it for it in (llama_cpp, xnnpack, language_model, fused_generate)
         }
-        step = engines[engine](**json.loads(settings))
+        generate = engines[engine](**json.loads(settings))
         for line in sys.stdin:
-            print(json.dumps(_generate(step, *json.loads(line))), file=answers, flush=True)
+            print(json.dumps(_facts(*generate(*json.loads(line)))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

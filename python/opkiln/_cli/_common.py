@@ -4,6 +4,8 @@ import argparse
 
 import torch
 
+from opkiln._base.checks import check_device
+
 
 def apply_threads(options: argparse.Namespace) -> None:
     if options.threads is not None:
@@ -11,7 +13,4 @@ def apply_threads(options: argparse.Namespace) -> None:
 
 
 def find_device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"--device {name} is not available: {error}") from None
+    return check_device("--device", name)

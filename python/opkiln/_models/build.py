@@ -1,22 +1,13 @@
-"""Makes a decoder of a transformers model, and a .pte of a decoder."""
+"""Makes a decoder of a transformers model: a fused one if its family allows."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from opkiln._base.checks import check_integer
-from opkiln._base.files import PathLike, check_writable
 from opkiln._base.limits import MAX_CONTEXT
-from opkiln._executorch.export import quiet_dependencies, write_program
-from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
 from opkiln._models.decoder import Decoder
-from opkiln._models.llama import fuse
-from opkiln._ops import native
-from opkiln._text import methods
-
-_CACHES = (".key_cache", ".value_cache")
+from opkiln._models.families import spec_of
+from opkiln._models.fused import FusedDecoder
+from opkiln._models.spec import NotFusable
 
 
 def context_limit(model: Any) -> int:
@@ -25,41 +16,27 @@ def context_limit(model: Any) -> int:
     return min(getattr(config, "max_position_embeddings", None) or MAX_CONTEXT, MAX_CONTEXT)
 
 
-def build_decoder(model: Any, context: int) -> Decoder:
-    """A decoder for ``context`` tokens. It may take the model's weights: drop the model."""
-    check_integer("context", context, 2, context_limit(model))
-    if (fused := fuse(model, context)) is not None:
-        return fused
-    from opkiln._models.generic import GenericDecoder  # Importing transformers takes seconds.
+def why_not_causal(model: Any) -> str | None:
+    """A decoder takes a text in pieces, which is right only if no token sees a later one."""
+    if model.config.is_encoder_decoder or not model.can_generate():
+        return "it is no causal language model"
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if not getattr(config, "is_causal", True):
+            return "its config has is_causal: false, so its tokens see later ones"
+        if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+            return "its config has use_bidirectional_attention, so its tokens see later ones"
+    return None
 
-    return GenericDecoder(model, context)
 
+def build_decoder(model: Any, context: int | None = None) -> Decoder:
+    """A decoder that shares the model's weights. It may change the model's other parts."""
+    if reason := why_not_causal(model):
+        raise ValueError(f"can't generate with {type(model).__name__}: {reason}")
+    limit = context_limit(model)
+    context = limit if context is None else check_integer("context", context, 2, limit)
+    try:
+        return FusedDecoder(spec_of(model), context)
+    except NotFusable as reason:
+        from opkiln._models.generic import GenericDecoder  # Importing transformers takes seconds.
 
-def export_decoder(
-    decoder: Decoder, path: PathLike, constants: Mapping[str, Any] | None = None
-) -> None:
-    """Without ``constants``, which come from ``text_constants``, the program takes only ids."""
-    constants = {
-        methods.VERSION: methods.CURRENT_VERSION,
-        methods.CONTEXT: decoder.context,
-        methods.MAX_TOKENS: decoder.max_tokens,
-    } | dict(constants or {})
-    if decoder.trace is not None:
-        native.executorch_adapter()
-        check_writable(Path(path))
-        with quiet_dependencies():
-            from opkiln._models.trace_program import write_trace
-
-        signature = {NAMES_METHOD: "tokens,position", DIMENSIONS_METHOD: "d,f"}
-        write_trace(decoder.trace, Path(path), signature | constants)
-        return
-    tokens = torch.zeros(min(3, decoder.max_tokens), dtype=torch.int64)
-    write_program(
-        decoder,
-        (tokens, torch.zeros(1, dtype=torch.int64)),
-        Path(path),
-        ({0: torch.export.Dim("tokens", min=1, max=decoder.max_tokens)}, None),
-        [] if decoder.is_fused else None,
-        constants,
-        {name for name, _ in decoder.named_buffers() if name.endswith(_CACHES)},
-    )
+        return GenericDecoder(model, context, f"{type(model).__name__} is not fused: {reason}.")

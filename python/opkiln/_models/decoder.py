@@ -1,72 +1,103 @@
-"""A language model as one step function, the same in PyTorch and in a .pte."""
+"""A language model as one step function. It holds weights; each sequence's cache is an argument."""
 
-from collections.abc import Callable
+import abc
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from opkiln._models.trace import Trace, record
+_FIRST_CAPACITY = 1024
 
 
-class Decoder(nn.Module):
-    """One sequence, with a KV cache of its own.
+class Batch(NamedTuple):
+    """The tokens of a step, flat: each has a position, and a sequence, which indexes the caches."""
 
-    ``forward(tokens, position)`` takes int64 ``[T]``, for T from 1 to ``max_tokens``, and int64
-    ``[1]``, the place of the first of them. It gives float32 ``[vocabulary]``, the logits after the
-    last. Position 0 starts a new sequence.
-    """
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    sequences: Sequence[int]
+    rows: Sequence[int]  # The tokens after which logits are wanted, in order.
 
-    # Whether it runs on opkiln's ops alone, and so needs no delegate and no synchronization.
-    is_fused = False
+    @classmethod
+    def of(cls, tokens: Sequence[int], position: int, last: int = 1) -> "Batch":
+        """One sequence's tokens, wanting the logits after the ``last`` of them."""
+        count = len(tokens)
+        return cls(
+            tokens, range(position, position + count), [0] * count, range(count - last, count)
+        )
 
-    def __init__(self, context: int, max_tokens: int, device: torch.device) -> None:
-        super().__init__()
+
+@dataclasses.dataclass(eq=False)
+class Cache:
+    """One sequence's state. A token reads what lies before its position, and overwrites its own."""
+
+    tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    capacity: int = 0
+    prepared: Any = None  # What a decoder has made for these very tensors.
+
+
+class Decoder(abc.ABC):
+    why_not_fused: str | None = None
+    # A text longer than this is rotated otherwise from its start (LongRoPE).
+    rope_switch: int | None = None
+
+    def __init__(self, context: int, vocabulary_size: int, max_tokens: int, max_rows: int) -> None:
         self.context = context
+        self.vocabulary_size = vocabulary_size
         self.max_tokens = min(max_tokens, context)
-        self.device = device
-        self.trace: Trace | None = None
-        self._replay: Callable[..., torch.Tensor] | None = None
-        self._graph: _DecodeGraph | None = None
+        self.max_rows = min(max_rows, self.max_tokens)
 
-    def step(self, tokens: list[int], position: int) -> torch.Tensor:
-        """``forward`` for any number of tokens, in PyTorch."""
-        if not 0 < len(tokens) <= self.context - position:
-            raise ValueError(
-                f"tokens: {len(tokens)} of them at position {position} don't fit "
-                f"the context of {self.context}"
-            )
-        with torch.inference_mode():
-            if len(tokens) == 1 and self.is_fused and self.device.type == "cuda":
-                self._graph = self._graph or _DecodeGraph(self, tokens[0], position)
-                return self._graph.replay(tokens[0], position)
-            if len(tokens) == 1 and self._replay:
-                return self._replay(torch.tensor(tokens), torch.tensor([position]))
-            for first in range(0, len(tokens), self.max_tokens):
-                piece = torch.tensor(tokens[first : first + self.max_tokens], device=self.device)
-                logits = self(piece, torch.tensor([position + first], device=self.device))
-        return logits
+    def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
+        """Adds the tokens to their caches. Gives float32 ``[len(batch.rows), vocabulary]``."""
+        results = []
+        for start, stop in _runs(batch):
+            cache, length = caches[batch.sequences[start]], batch.positions[stop - 1] + 1
+            self._make_room(cache, length)
+            while start < stop:
+                first = bisect.bisect_left(batch.rows, start)
+                wanted = batch.rows[first : first + self.max_rows]
+                end = min(stop, start + self.max_tokens)
+                if len(wanted) == self.max_rows:
+                    end = min(end, wanted[-1] + 1)
+                rows = [row - start for row in wanted if row < end]
+                results.append(
+                    self._run(batch.tokens[start:end], batch.positions[start], rows, cache)
+                )
+                start = end
+        return results[0] if len(results) == 1 else torch.cat(results)
 
-    def _record(self) -> None:
-        largest = [torch.empty(size, dtype=torch.int64) for size in (self.max_tokens, 1)]
-        self.trace = record(self.forward, largest)
-        self._replay = self.trace.as_function() if self.trace else None
+    @abc.abstractmethod
+    def _run(
+        self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
+    ) -> torch.Tensor:
+        """At most ``max_tokens`` of one sequence. With ``max_rows`` rows, the last is wanted."""
+
+    @abc.abstractmethod
+    def empty_state(self, capacity: int) -> list[torch.Tensor]:
+        """The tensors of a cache. Each grows along its second dimension."""
+
+    def _make_room(self, cache: Cache, length: int) -> None:
+        """Doubles the cache as the text grows, since a model's whole context may not fit."""
+        if length > self.context:
+            raise ValueError(f"tokens: {length} of them don't fit the context of {self.context}")
+        if length <= cache.capacity:
+            return
+        capacity = min(max(_FIRST_CAPACITY, 1 << length.bit_length()), self.context)
+        with torch.inference_mode(False):  # It outlives the caller's mode.
+            tensors = self.empty_state(capacity)
+        for old, new in zip(cache.tensors, tensors, strict=False):
+            new[:, : old.shape[1]] = old
+        cache.tensors, cache.capacity, cache.prepared = tensors, capacity, None
 
 
-class _DecodeGraph:
-    """One token's kernels as a CUDA graph, since launching them takes longer than running them."""
-
-    def __init__(self, decoder: Decoder, token: int, position: int) -> None:
-        self._inputs = torch.tensor([token, position], device=decoder.device)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(decoder.device):
-            # Kernels load on first use, which a capture forbids. A step can be taken twice.
-            decoder(*self._inputs.split(1))
-            # PyTorch's own stream for captures belongs to whichever GPU captured first.
-            stream = torch.cuda.Stream()
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                self._logits = decoder(*self._inputs.split(1))
-
-    def replay(self, token: int, position: int) -> torch.Tensor:
-        self._inputs.copy_(torch.tensor([token, position]), non_blocking=True)
-        self._graph.replay()
-        return self._logits.clone()
+def _runs(batch: Batch) -> Iterator[tuple[int, int]]:
+    """The ranges in which one sequence's positions follow each other."""
+    _, positions, sequences, _ = batch
+    starts = [
+        at
+        for at in range(1, len(positions))
+        if sequences[at] != sequences[at - 1] or positions[at] != positions[at - 1] + 1
+    ]
+    return itertools.pairwise([0, *starts, len(positions)])

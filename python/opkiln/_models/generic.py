@@ -1,51 +1,43 @@
 """Any transformers causal language model as a decoder: its own forward, over a cache of ours."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.cache_utils import Cache, DynamicCache
+from transformers import cache_utils
 
-from opkiln._models.decoder import Decoder
+from opkiln._models.decoder import Cache, Decoder
+from opkiln._models.rope_tables import install_rope_tables
 
 # A program plans its memory for the longest call, and attention's scores grow with it.
 _MAX_TOKENS = 256
 _KEY_VALUE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
-class _LayerCache(nn.Module):
-    key_cache: torch.Tensor
-    value_cache: torch.Tensor
-
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, context: int) -> None:
-        super().__init__()
-        for name, like in (("key_cache", keys), ("value_cache", values)):
-            self.register_buffer(name, like.new_zeros(*like.shape[:2], context, like.shape[3]))
-
-
-class _CacheView(Cache):  # type: ignore[misc]
+class _CacheView(cache_utils.Cache):  # type: ignore[misc]
     """What the model sees of the cache in one call.
 
     A sliding window is left to the model's mask, so each key stays at its position.
     """
 
-    def __init__(self, layers: nn.ModuleDict, places: torch.Tensor, start: Any, end: int) -> None:
+    def __init__(self, stored: dict[int, Any], positions: torch.Tensor, start: Any) -> None:
         super().__init__(layers=[])
-        self._stored, self._places, self._start, self._end = layers, places, start, end
+        self._stored, self._positions = stored, positions
+        self._start, self._end = start, start + positions.shape[0]
 
     @property
     def is_compileable(self) -> bool:
-        """True makes the model mask even a lone query, as it must if it sees unfilled places."""
-        return isinstance(self._start, torch.Tensor)
+        return False
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        layer: Any = self._stored[str(layer_idx)]
-        layer.key_cache.index_copy_(2, self._places, keys)
-        layer.value_cache.index_copy_(2, self._places, values)
-        return layer.key_cache.narrow(2, 0, self._end), layer.value_cache.narrow(2, 0, self._end)
+        key_cache, value_cache = self._stored[layer_idx]
+        key_cache.index_copy_(2, self._positions, keys)
+        value_cache.index_copy_(2, self._positions, values)
+        return key_cache.narrow(2, 0, self._end), value_cache.narrow(2, 0, self._end)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._start
@@ -55,48 +47,69 @@ class _CacheView(Cache):  # type: ignore[misc]
 
 
 class GenericDecoder(Decoder):
-    def __init__(self, model: Any, context: int) -> None:
-        super().__init__(context, _MAX_TOKENS, model.device)
+    def __init__(self, model: Any, context: int, why_not_fused: str) -> None:
+        """It changes the model's mode and its RoPE modules, so give it a copy of a user's."""
+        vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
+        super().__init__(context, vocabulary_size, _MAX_TOKENS, _MAX_TOKENS)
+        self.why_not_fused = why_not_fused
         self.model = model.eval()
         self._accepted = set(inspect.signature(model.forward).parameters)
-        self.caches = nn.ModuleDict(
-            {
-                str(index): _LayerCache(layer.keys, layer.values, context)
-                for index, layer in self._probe().items()
-            }
-        )
+        self._rope_tables, self.rope_switch = install_rope_tables(model)
+        self._layers = self._probe(1)
 
-    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        count = tokens.shape[0]
-        places = torch.arange(count, device=tokens.device) + position
-        if tokens.is_cpu:
-            # Only the filled part is read, so a step costs what the text so far does.
-            start: Any = position.item()
-            torch._check(start >= 0)
-            torch._check(start < self.context)
-            torch._check(start + count <= self.context)
-            end = start + count
-        else:
-            # A CUDA graph needs fixed shapes, and can't read the position back.
-            start, end = position[0], self.context
-        cache = _CacheView(self.caches, places, start, end)
-        return self._run(tokens, places, cache)[0, -1].float()
+    def as_module(self, context: int) -> nn.Module:
+        """For export: ``forward`` of ``[1, T]`` tokens and a position, with a cache in buffers."""
+        self._probe(context)  # It fills the RoPE tables, which can't be done while tracing.
+        return _Program(self, context)
 
-    def _run(self, tokens: torch.Tensor, places: torch.Tensor, cache: Any) -> torch.Tensor:
-        optional = {"position_ids": places[None], "logits_to_keep": 1}
+    def empty_state(self, capacity: int) -> list[torch.Tensor]:
+        likes = (like for pair in self._layers.values() for like in pair)
+        return [like.new_empty(like.shape[1], capacity, like.shape[3]) for like in likes]
+
+    def logits(
+        self, tokens: torch.Tensor, start: Any, state: Sequence[torch.Tensor], last: int
+    ) -> torch.Tensor:
+        """Those after the ``last`` of ``tokens``, which are ``[1, T]``."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device) + start
+        stored = dict(zip(self._layers, zip(state[::2], state[1::2], strict=True), strict=True))
+        return self._forward(tokens, positions, _CacheView(stored, positions, start), last)
+
+    def _make_room(self, cache: Cache, length: int) -> None:
+        super()._make_room(cache, length)
+        self._rotate_for(length)
+
+    def _run(
+        self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
+    ) -> torch.Tensor:
+        ids = torch.tensor([tokens], device=self.model.device)
+        last = len(tokens) - rows[0] if rows else 1
+        with torch.no_grad():
+            logits = self.logits(ids, position, [it[None] for it in cache.tensors], last)
+        return logits[[row - len(tokens) for row in rows]].float()
+
+    def _rotate_for(self, length: int) -> None:
+        is_short = self.rope_switch is not None and length <= self.rope_switch
+        for table in self._rope_tables:
+            table.length = min(self.rope_switch or 0, self.context) if is_short else self.context
+
+    def _forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, cache: Any, last: int
+    ) -> torch.Tensor:
+        optional = {"position_ids": positions[None], "logits_to_keep": last}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
         arguments["cache" if "cache" in self._accepted else "past_key_values"] = cache
-        return self.model(input_ids=tokens[None], use_cache=True, **arguments).logits
+        return self.model(input_ids=tokens, use_cache=True, **arguments).logits[0]
 
-    def _probe(self) -> dict[int, Any]:
-        """Runs one token, to see which layers keep keys and values, and of what shape."""
-        cache = DynamicCache(config=self.model.config)
+    def _probe(self, length: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """Runs one token of a text of ``length``, to see which layers keep keys and values."""
+        self._rotate_for(length)
+        cache = cache_utils.DynamicCache(config=self.model.config)
         if all(type(layer).__name__ in _KEY_VALUE_LAYERS for layer in cache.layers):
-            zero = torch.zeros(1, dtype=torch.int64, device=self.device)
+            zero = torch.zeros(1, dtype=torch.int64, device=self.model.device)
             with torch.no_grad():
-                self._run(zero, zero, cache)
+                self.vocabulary_size = self._forward(zero[None], zero, cache, 1).shape[-1]
         filled = {
-            index: layer
+            index: (layer.keys, layer.values)
             for index, layer in enumerate(cache.layers)
             if getattr(layer, "keys", None) is not None
         }
@@ -105,3 +118,21 @@ class GenericDecoder(Decoder):
                 f"can't generate with {type(self.model).__name__}: it has no plain KV cache"
             )
         return filled
+
+
+class _Program(nn.Module):
+    def __init__(self, decoder: GenericDecoder, context: int) -> None:
+        super().__init__()
+        self.model = decoder.model
+        self.cache = nn.Module()
+        for index, tensor in enumerate(decoder.empty_state(context)):
+            self.cache.register_buffer(f"part{index}", tensor.new_zeros(1, *tensor.shape))
+        self._logits, self._context = decoder.logits, context
+
+    def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        # Only the filled part is read, so a step costs what the text so far does.
+        start: Any = position.item()
+        torch._check(start >= 0)
+        torch._check(start < self._context)
+        torch._check(start + tokens.shape[1] <= self._context)
+        return self._logits(tokens, start, list(self.cache.buffers()), 1)[-1].float()

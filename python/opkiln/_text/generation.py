@@ -1,94 +1,137 @@
-"""The loop that makes tokens, for a decoder in PyTorch or in ExecuTorch."""
+"""The loop that makes one answer, for a decoder in PyTorch or in ExecuTorch."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Collection
-from typing import Protocol
+from collections.abc import Iterator, Sequence
 
-import torch
-
-from opkiln._text.codec import Codec
-from opkiln._text.penalties import Penalties
+from opkiln._base.checks import check_integer
+from opkiln._base.limits import MAX_CONTEXT
+from opkiln._text.model import TextModel
+from opkiln._text.prefix_cache import PrefixCache
 from opkiln._text.sampling import Sampler, Sampling
-
-
-class Stepper(Protocol):
-    context: int
-
-    def step(self, tokens: list[int], position: int) -> torch.Tensor: ...
+from opkiln._text.stop_strings import StopStrings, check_stop_strings
 
 
 @dataclasses.dataclass
 class Generation:
-    """Prefill ends with the first new token. Each later one, or a stop token, is a decode step."""
+    """An answer, and what it took.
+
+    Attributes:
+        prompt: the ids that the model was given.
+        tokens: those that it made, without the stop token.
+        text: None if the model has no tokenizer.
+        stop_reason: ``"stop"`` for a stop token or string, ``"length"`` or ``"context"``.
+        cached_tokens: how many of the prompt's were not computed again.
+        prefill_seconds: until the first new token. Each later one, or a stop token, is a step.
+    """
 
     prompt: list[int]
     tokens: list[int] = dataclasses.field(default_factory=list)
     text: str | None = None
-    stop_reason: str = "length"  # Or "stop", or "context".
+    stop_reason: str = "length"
+    cached_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     decode_steps: int = 0
 
     @property
     def decode_rate(self) -> float:
+        """Tokens a second."""
         return self.decode_steps / self.decode_seconds if self.decode_steps else 0.0
 
     def summary(self) -> str:
-        text = f"prefill {len(self.prompt)} tokens at "
-        text += f"{len(self.prompt) / self.prefill_seconds:.1f} tokens/s"
+        """The speeds, as one line."""
+        computed = len(self.prompt) - self.cached_tokens
+        text = f"prefill {computed} tokens at {computed / self.prefill_seconds:.1f} tokens/s"
         if self.decode_steps:
             text += f", decode {self.decode_steps} at {self.decode_rate:.1f} tokens/s"
         return text
 
 
-def check_prompt(prompt: list[int], context: int) -> None:
-    if not prompt:
-        raise ValueError("the prompt is empty")
-    if len(prompt) >= context:
-        raise ValueError(
-            f"the prompt has {len(prompt)} tokens, but the context limit is {context}, "
-            "which must also hold the answer"
-        )
+Generation.__module__ = "opkiln"
 
 
-def generate(
-    decoder: Stepper,
-    prompt: list[int],
-    max_new_tokens: int,
-    sampler: Sampler | None = None,
-    stop_tokens: Collection[int] = (),
-    codec: Codec | None = None,
-    write: Callable[[str], object] = lambda _: None,
-) -> Generation:
-    """``write`` gets the text as it comes, or the ids if there is no codec."""
-    check_prompt(prompt, decoder.context)
-    sampler = sampler or Sampler(Sampling(), Penalties(), prompt)
-    stream = codec.stream() if codec else None
-    result = Generation(prompt)
-    pieces: list[str] = []
+class Request:
+    """The checked settings of ``LanguageModel.generate``, which has their meanings."""
 
-    start = time.perf_counter()
-    token = sampler(decoder.step(prompt, 0).cpu())
-    result.prefill_seconds = time.perf_counter() - start
-    while token not in stop_tokens:
-        result.tokens.append(token)
-        pieces.append(stream.push(token) if stream else f"{',' if pieces else ''}{token}")
-        write(pieces[-1])
-        length = len(prompt) + len(result.tokens)
-        if len(result.tokens) >= max_new_tokens:
-            break
-        if length == decoder.context:
-            result.stop_reason = "context"
-            break
+    def __init__(
+        self,
+        model: TextModel,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = (),
+        ignore_stop: bool = False,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+    ) -> None:
+        self._model = model
+        self._max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1, MAX_CONTEXT)
+        self._sampling = Sampling(temperature, top_p, top_k, min_p, seed)
+        penalties = {
+            "repetition_penalty": repetition_penalty,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+        }
+        given = {name: value for name, value in penalties.items() if value is not None}
+        self._penalties = dataclasses.replace(model.penalties, **given)  # type: ignore[arg-type]
+        self._stop_strings = check_stop_strings("stop", () if stop is None else stop)
+        if self._stop_strings and model.codec is None:
+            raise ValueError(f"stop needs a tokenizer, and {model.name} has none")
+        self._stop_strings += [] if ignore_stop or model.codec is None else model.stop_strings
+        self._stop_tokens = frozenset(() if ignore_stop else model.stop_tokens)
+
+    def answer(self, result: Generation, cache: PrefixCache) -> Iterator[str]:
+        """Fills in ``result`` from its prompt, and gives the text as it comes."""
+        stream = self._model.codec.stream() if self._model.codec else _IdStream()
+        stops, pieces = StopStrings(self._stop_strings), []
+        for token in self._tokens(result, cache):
+            if piece := stops.push(stream.push(token)):
+                pieces.append(piece)
+                yield piece
+            if stops.is_found:
+                break
+        pieces.append(stops.push(stream.finish(), is_last=True))
+        result.stop_reason = "stop" if stops.is_found else result.stop_reason
+        result.text = "".join(pieces) if self._model.codec else None
+        if pieces[-1]:
+            yield pieces[-1]
+
+    def _tokens(self, result: Generation, cache: PrefixCache) -> Iterator[int]:
+        text = list(result.prompt)
+        sampler = Sampler(self._sampling, self._penalties, text, self._model.stop_tokens)
         start = time.perf_counter()
-        token = sampler(decoder.step([token], length - 1).cpu())
-        result.decode_seconds += time.perf_counter() - start
-        result.decode_steps += 1
-    else:
+        logits, result.cached_tokens = cache.logits_after(text)
+        token = sampler(logits[0])
+        result.prefill_seconds = time.perf_counter() - start
+        while token not in self._stop_tokens:
+            result.tokens.append(token)
+            text.append(token)
+            yield token
+            if len(result.tokens) == self._max_new_tokens:
+                return
+            if len(text) == self._model.decoder.context:
+                result.stop_reason = "context"
+                return
+            start = time.perf_counter()
+            token = sampler(cache.logits_after(text)[0][0])
+            result.decode_seconds += time.perf_counter() - start
+            result.decode_steps += 1
         result.stop_reason = "stop"
-    if stream:
-        pieces.append(stream.finish())
-        write(pieces[-1])
-        result.text = "".join(pieces)
-    return result
+
+
+class _IdStream:
+    """For a model with no tokenizer: its ids, as in "1,2,3"."""
+
+    _separator = ""
+
+    def push(self, token: int) -> str:
+        piece, self._separator = f"{self._separator}{token}", ","
+        return piece
+
+    def finish(self) -> str:
+        return ""

@@ -1,6 +1,7 @@
 """The constant methods of a text program. apps/run/text/model.cpp reads the same ones."""
 
-CURRENT_VERSION = 1
+# In format 1, forward takes its tokens as [T], not [1, T].
+CURRENT_VERSION = 2
 
 VERSION = "opkiln_text_version"
 CONTEXT = "opkiln_context"
@@ -15,3 +16,4 @@ CHAT_TEMPLATE = "opkiln_chat_template"
 STOP_STRINGS = "opkiln_stop_strings"  # The model's own, beside those that a user gives.
 # Before the name of each field of Penalties that is not idle, as in opkiln_repetition_penalty.
 PENALTY_PREFIX = "opkiln_"
+WHY_NOT_FUSED = "opkiln_why_not_fused"

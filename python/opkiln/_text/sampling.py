@@ -56,13 +56,19 @@ class Sampler:
         top_k = sampling.top_k or 0
         self._settings = (sampling.temperature, sampling.top_p, top_k, sampling.min_p, seed)
         self._draws = 0
+        self._on_cpu: torch.Tensor | None = None
         self._penalties = None if penalties == Penalties() else penalties
         self._history = torch.tensor(prompt, dtype=torch.int64)
         self._prompt_length = len(prompt)
         self._stop_tokens = stop_tokens
 
     def __call__(self, logits: torch.Tensor) -> int:
-        """``logits`` is float32 ``[vocabulary]``, on the CPU."""
+        """``logits`` is float32 ``[vocabulary]``."""
+        if not logits.is_cpu:
+            # From a GPU, a copy into pinned memory is several times quicker.
+            if self._on_cpu is None:
+                self._on_cpu = torch.empty_like(logits, device="cpu", pin_memory=logits.is_cuda)
+            logits = self._on_cpu.copy_(logits)
         more = self._penalty_arguments(self._penalties) if self._penalties else ()
         token, self._draws = call(_sample, logits, *self._settings, self._draws, *more).tolist()
         if self._penalties:

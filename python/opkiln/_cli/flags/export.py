@@ -1,10 +1,8 @@
 from pathlib import Path
 from typing import Any
 
-from opkiln._base.limits import MAX_CONTEXT
+from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
 from opkiln._cli.flags._common import add_scheme_options, add_threads_option, count_up_to
-
-DEFAULT_CONTEXT = 2048
 
 
 def add_parser(subcommands: Any) -> None:
@@ -16,7 +14,7 @@ def add_parser(subcommands: Any) -> None:
     parser.add_argument(
         "--context",
         type=count_up_to(MAX_CONTEXT, least=2),
-        help=f"the most tokens of prompt and answer together (default: {DEFAULT_CONTEXT}, "
+        help=f"the most tokens of prompt and answer together (default: {EXPORT_CONTEXT}, "
         "or the model's limit if that is lower)",
     )
     add_threads_option(parser)

@@ -1,0 +1,146 @@
+"""Writes a graph as a .pte of kernels, in ExecuTorch's own schema and with its serializer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir import schema
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.exir.tensor import make_allocation_info, scalar_type_enum
+from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
+from executorch.extension.pytree import tree_flatten
+
+from opkiln._base.files import replacing
+from opkiln._executorch.export import CONSTANT_ALIGNMENT
+from opkiln._graph.graph import Call, Graph, Value
+
+# The numbers of a method's two blocks of memory. The format reserves 0.
+_ACTIVATIONS, _STATE = 1, 2
+_SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double, str: schema.String}
+
+
+class _Weights:
+    """The program's constants. Tied layers share theirs."""
+
+    def __init__(self) -> None:
+        self.buffers = [schema.Buffer(b"")]  # Number 0 means that a tensor is no constant.
+        self._numbers: dict[tuple[Any, ...], int] = {}
+
+    def number_of(self, tensor: torch.Tensor) -> int:
+        key = (tensor.data_ptr(), tensor.nbytes, tensor.shape, tensor.stride())
+        if key not in self._numbers:
+            self._numbers[key] = len(self.buffers)
+            data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+            self.buffers.append(schema.Buffer(data))
+        return self._numbers[key]
+
+
+def _tensor(like: torch.Tensor | Value, constant: int = 0, place: Any = None) -> Any:
+    bounds = schema.TensorShapeDynamism
+    return schema.Tensor(
+        scalar_type=scalar_type_enum(like.dtype),
+        storage_offset=0,
+        sizes=list(like.shape),
+        dim_order=list(range(len(like.shape))),
+        requires_grad=False,
+        layout=0,
+        data_buffer_idx=constant,
+        allocation_info=place,
+        shape_dynamism=bounds.DYNAMIC_BOUND if isinstance(like, Value) else bounds.STATIC,
+    )
+
+
+class _Method:
+    """A method under construction. Its parts refer to each other by their place in ``_table``."""
+
+    def __init__(self, weights: _Weights) -> None:
+        self._weights = weights
+        self._block_sizes = [0]
+        self._places: dict[Value, Any] = {}
+        self._table: list[Any] = []
+        self._numbers: dict[Any, int] = {}
+        self._operators: dict[str, int] = {}
+        self._instructions: list[Any] = []
+
+    def add_graph(self, graph: Graph) -> None:
+        plan = graph.memory_plan
+        self._block_sizes = [0, plan.nbytes, 0]
+        self._places = {
+            it: make_allocation_info(_ACTIVATIONS, at) for it, at in plan.offsets.items()
+        }
+        for block, values in ((_ACTIVATIONS, graph.inputs), (_STATE, graph.state)):
+            for value in values:
+                self._places[value] = make_allocation_info(block, self._block_sizes[block])
+                self._block_sizes[block] += value.nbytes + -value.nbytes % CONSTANT_ALIGNMENT
+        for call in graph.calls:
+            self._add_call(call)
+
+    def finish(self, name: str, inputs: list[Value], result: Any) -> Any:
+        results, layout = tree_flatten(result)
+        ends = [self._number_of(it) for it in inputs], [self._number_of(it) for it in results]
+        signature = tree_flatten((tuple(inputs), {}))[1].to_str() if inputs else ""
+        return schema.ExecutionPlan(
+            name=name,
+            container_meta_type=schema.ContainerMetadata(signature, layout.to_str()),
+            values=self._table,
+            inputs=ends[0],
+            outputs=ends[1],
+            chains=[schema.Chain(*ends, self._instructions, None)],
+            operators=[schema.Operator(name, "out") for name in self._operators],
+            delegates=[],
+            non_const_buffer_sizes=self._block_sizes,
+        )
+
+    def _add_call(self, call: Call) -> None:
+        numbers = [self._number_of(it) for it in (*call.operands, *call.results)]
+        # One more slot receives what the kernel returns, which is its outputs again.
+        results = numbers[-len(call.results) :]
+        numbers.append(results[0] if len(results) == 1 else self._add(schema.TensorList(results)))
+        operator = self._operators.setdefault(call.op.full_name, len(self._operators))
+        self._instructions.append(schema.Instruction(schema.KernelCall(operator, numbers)))
+
+    def _number_of(self, item: Any) -> int:
+        key = item if isinstance(item, torch.Tensor | Value) else repr(item)
+        if key not in self._numbers:
+            self._numbers[key] = self._add(self._describe(item))
+        return self._numbers[key]
+
+    def _add(self, described: Any) -> int:
+        self._table.append(schema.EValue(described))
+        return len(self._table) - 1
+
+    def _describe(self, item: Any) -> Any:
+        if isinstance(item, Value):
+            return _tensor(item, place=self._places[item])
+        if isinstance(item, list | tuple):
+            return schema.IntList([self._number_of(it) for it in item])
+        if isinstance(item, torch.Tensor):
+            return _tensor(item, constant=self._weights.number_of(item))
+        if isinstance(item, torch.dtype):
+            return schema.Int(int(scalar_type_enum(item)))
+        return schema.Null() if item is None else _SCALARS[type(item)](item)
+
+
+def write_graph(graph: Graph, path: Path, constants: Mapping[str, Any]) -> None:
+    """The graph becomes ``forward``, and each of ``constants`` a method that returns it.
+
+    The state gets memory, but no values.
+    """
+    weights = _Weights()
+    forward = _Method(weights)
+    forward.add_graph(graph)
+    result = graph.outputs[0] if len(graph.outputs) == 1 else tuple(graph.outputs)
+    methods = [forward.finish("forward", graph.inputs, result)]
+    methods += [_Method(weights).finish(name, [], value) for name, value in constants.items()]
+    program = schema.Program(
+        version=EXECUTORCH_SCHEMA_VERSION,
+        execution_plan=methods,
+        constant_buffer=weights.buffers,
+        backend_delegate_data=[],
+        segments=[],
+        constant_segment=schema.SubsegmentOffsets(segment_index=0, offsets=[]),
+    )
+    data = serialize_pte_binary(PTEFile(program), constant_tensor_alignment=CONSTANT_ALIGNMENT)
+    with replacing(path) as file:
+        data.write_to_file(file)

@@ -1,0 +1,215 @@
+"""Runs transformers' own ``generate`` over the fused path.
+
+Its loop, logits processors, stopping criteria and streamers stay. For the length of one call they
+see a copy of the model whose ``forward`` is a step of the decoder.
+"""
+
+import copy
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opkiln._base.limits import MAX_CONTEXT
+from opkiln._models.build import why_not_causal
+from opkiln._models.decoder import Batch, Cache
+from opkiln._models.families import spec_of
+from opkiln._models.fused import FusedDecoder
+from opkiln._models.spec import NotFusable
+
+# generate's own arguments that replace its loop.
+_OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus")
+# Those of forward that a step serves, beside the cache.
+_SERVED = {
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+    "return_dict",
+}
+
+
+def fuse_(model: Any) -> Any:
+    """Makes ``model.generate`` run on the fused path, on the same weights, and returns the model.
+
+    A model or a call that the fused path can't serve runs as before, with one warning that says
+    why. Nothing else changes: ``model(...)`` is still transformers' forward.
+    """
+    if not all(hasattr(model, name) for name in ("generate", "generation_config", "modules")):
+        raise TypeError(
+            f"model must be a transformers model that generates, got {type(model).__name__}"
+        )
+    if not isinstance(vars(model).get("generate"), FusedGenerate):
+        model.generate = FusedGenerate(model)
+    model.generate.decoder()
+    return model
+
+
+class FusedGenerate:
+    """Stands in a model as its ``generate``."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._own = vars(model).get("generate")
+        self._warned: set[str] = set()
+        self._fingerprint: list[Any] | None = None
+        self._decoder: FusedDecoder | None = None
+        self._idle_caches: list[Cache] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model has other weights, so it is fused again when it generates."""
+        return vars(self) | {"_fingerprint": None, "_decoder": None, "_idle_caches": []}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._own or type(self._model).generate.__get__(self._model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        decoder = self.decoder()
+        if decoder is None:
+            return self.__wrapped__(*args, **kwargs)
+        if reason := self._why_not_served(args, kwargs):
+            self.warn(reason)
+            return self.__wrapped__(*args, **kwargs)
+        # A cache is kept for the next call, since its CUDA graph takes long to capture.
+        idle = self._idle_caches
+        forward = _Forward(self._model, decoder, idle.pop() if idle else Cache(), self.warn)
+        twin = object.__new__(type(self._model))
+        vars(twin).update(vars(self._model), forward=forward)
+        del twin.generate
+        try:
+            result = twin.generate(*args, **kwargs)
+            is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+            if is_seen or not isinstance(result, torch.Tensor):
+                forward.fill_their_cache()
+            return result
+        finally:
+            idle[:] = [forward.cache]
+
+    def decoder(self) -> FusedDecoder | None:
+        """That of the model as it is now, which may have been changed, cast or moved."""
+        if self._fingerprint != _fingerprint(self._model):
+            self._decoder, self._idle_caches = None, []
+            try:
+                if self._own is not None:
+                    raise NotFusable("its generate is patched")
+                spec = spec_of(self._model)
+                if reason := why_not_causal(self._model):
+                    raise NotFusable(reason)
+                self._decoder = FusedDecoder(spec, MAX_CONTEXT, narrows=False)
+            except NotFusable as reason:
+                self.warn(f"{type(self._model).__name__} is not fused: {reason}")
+            self._fingerprint = _fingerprint(self._model)
+        return self._decoder
+
+    def warn(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"opkiln: generate runs as before, because {reason}", stacklevel=4)
+
+    def _why_not_served(self, args: Any, kwargs: dict[str, Any]) -> str | None:
+        given = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+        for name in _OTHER_LOOPS:
+            if given.get(name) not in (None, False):
+                return f"the call has {name}"
+        settings = copy.copy(self._model.generation_config)
+        own = vars(given["generation_config"]) if given.get("generation_config") else {}
+        vars(settings).update({name: it for name, it in own.items() if it is not None} | kwargs)
+        if (mode := settings.get_generation_mode().value) not in ("greedy_search", "sample"):
+            return f"the call asks for {mode.replace('_', ' ')}"
+        for name in ("prefill_chunk_size", "token_healing"):
+            if getattr(settings, name, None):
+                return f"the call has {name}"
+        return None
+
+
+def _fingerprint(model: Any) -> list[Any]:
+    """Changes with all that a decoder was made from."""
+    parts: list[Any] = [dict(vars(model.config))]
+    for module in model.modules():
+        hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+        own = vars(module)
+        parts += [id(module), type(module), hooks, "forward" in own, own.get("activations")]
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        parts += [tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version]
+    # A decoder holds copies of some gains and biases, and a write through .data has no version.
+    vectors = [
+        it.detach() for it in model.parameters() if it.dim() == 1 and it.device == model.device
+    ]
+    if vectors and model.device.type != "meta":
+        parts.append(torch.cat(vectors).view(torch.uint8).cpu().numpy().tobytes())
+    return parts
+
+
+class _Forward:
+    """The model's forward within one call of generate. The prompt decides which one it is."""
+
+    def __init__(
+        self, model: Any, decoder: FusedDecoder, cache: Cache, warn: Callable[[str], None]
+    ) -> None:
+        from transformers.modeling_outputs import CausalLMOutputWithPast
+
+        self.cache = cache
+        self.__signature__ = inspect.signature(model.forward)
+        self._model, self._decoder, self._warn = model, decoder, warn
+        self._cache_name = (
+            "cache" if "cache" in self.__signature__.parameters else "past_key_values"
+        )
+        self._output = CausalLMOutputWithPast
+        self._has_begun = False
+        self._theirs: Any = None  # transformers' cache, which stays empty, if the call is served.
+        self._length = 0
+
+    def __call__(self, *args: Any, **given: Any) -> Any:
+        if not self._has_begun:
+            self._has_begun = True
+            if reason := self._why_not_served(given):
+                self._warn(reason)
+            else:
+                self._theirs = given[self._cache_name]
+        if self._theirs is None or given.get(self._cache_name) is not self._theirs:
+            return self._model.forward(*args, **given)
+        (tokens,) = given["input_ids"].tolist()
+        logits = self._decoder.step(Batch.of(tokens, self._length), [self.cache])
+        self._length += len(tokens)
+        return self._output(logits=logits[None], **{self._cache_name: self._theirs})
+
+    def fill_their_cache(self) -> None:
+        """Then a caller that gets it back can read it, or go on from it."""
+        if self._theirs is not None:
+            layers = self._decoder.transformer.read_cache(self.cache.tensors, self._length)
+            for index, pair in enumerate(layers):
+                self._theirs.update(*(it[None].to(self._model.dtype) for it in pair), index)
+
+    def _why_not_served(self, given: dict[str, Any]) -> str | None:
+        config = self._model.config
+        settings = {
+            name: getattr(config, name, None)
+            for name in ("output_attentions", "output_hidden_states")
+        }
+        for name, value in (settings | given).items():
+            if (
+                name not in (*_SERVED, self._cache_name)
+                and value is not None
+                and value is not False
+            ):
+                return f"the call has {name}"
+        ids, theirs = given["input_ids"], given.get(self._cache_name)
+        if len(ids) != 1:
+            return "the call has several sequences"
+        if type(theirs).__name__ != "DynamicCache" or not given.get("use_cache", True):
+            return "the call asks for another kind of cache, or for none"
+        if given[self._cache_name].get_seq_length() > 0:
+            return "the call goes on from a cache"
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        if mask is not None and not mask.all():
+            return "the prompt is padded"
+        if positions is not None and positions.tolist() != [list(range(ids.shape[1]))]:
+            return "the call has position_ids"
+        if ids.numel() == 0 or not 0 <= ids.min() <= ids.max() < self._decoder.vocabulary_size:
+            return "the prompt is empty, or has a token outside the vocabulary"
+        return None

@@ -1,0 +1,25 @@
+"""A file for each family, which maps transformers' modules to a spec or says why it can't."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opkiln._models.families import gemma3, llama, mistral, qwen
+from opkiln._models.families.unmodified import check_unmodified
+from opkiln._models.spec import NotFusable, Spec
+
+_FAMILIES: dict[str, Callable[[Any], Spec]] = {
+    "Gemma3ForCausalLM": gemma3.spec_of,
+    "LlamaForCausalLM": llama.spec_of,
+    "MistralForCausalLM": mistral.spec_of,
+    "Qwen2ForCausalLM": qwen.spec_of,
+    "Qwen3ForCausalLM": qwen.spec_of,
+}
+
+
+def spec_of(model: Any) -> Spec:
+    """Raises NotFusable."""
+    kind = type(model)
+    if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
+        raise NotFusable(f"the fused path knows only transformers' {', '.join(_FAMILIES)}")
+    check_unmodified(model)
+    return _FAMILIES[kind.__name__](model)

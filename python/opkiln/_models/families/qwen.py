@@ -1,0 +1,16 @@
+"""Qwen 2 and 3: a Llama with a window for each layer. Qwen 3 normalizes each query and key."""
+
+from typing import Any
+
+from opkiln._models.families import llama, parts
+from opkiln._models.spec import Attention, Rotation, Spec
+
+
+def spec_of(model: Any) -> Spec:
+    return llama.spec_of(model, _attention)
+
+
+def _attention(module: Any, rotation: Rotation) -> Attention:
+    has_norms = hasattr(module, "q_norm")
+    norms = (parts.norm(module.q_norm), parts.norm(module.k_norm)) if has_norms else None
+    return parts.attention(module, rotation, module.sliding_window, norms)

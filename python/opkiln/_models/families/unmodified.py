@@ -1,0 +1,39 @@
+"""A spec stands for transformers' own forward, so whatever has changed that forbids fusing."""
+
+import itertools
+import re
+from typing import Any
+
+from torch import nn
+
+from opkiln._base.checks import FLOATS
+from opkiln._models.spec import NotFusable
+
+# These are recorded as they are, or checked by their family.
+_LAYERS = re.compile(r"(_proj|lm_head|embed_tokens)(\.|$)")
+_ATTENTION_KERNELS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
+
+
+def check_unmodified(model: Any) -> None:
+    for name, module in itertools.islice(model.named_modules(), 1, None):
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        # transformers' own stay in place once it has returned hidden states, and are then idle.
+        if "forward" in vars(module) or not all(map(_is_from_transformers, hooks)):
+            raise NotFusable(f"its {name} has a hook or a patched forward")
+        is_known = _is_from_transformers(type(module)) or type(module) in (nn.ModuleList, nn.SiLU)
+        if not is_known and not _LAYERS.search(name):
+            raise NotFusable(f"its {name} is a {type(module).__name__}")
+    if "forward" in vars(model):
+        raise NotFusable("its forward is patched")
+    if not _ATTENTION_KERNELS.fullmatch(kernel := model.config._attn_implementation or "eager"):
+        raise NotFusable(f"its attention is {kernel!r}")
+    devices = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
+    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        places = " and ".join(sorted(map(str, devices)))
+        raise NotFusable(f"it is on {places}, not on the CPU or on one CUDA device")
+    if model.dtype not in FLOATS:
+        raise NotFusable(f"its dtype is {model.dtype}")
+
+
+def _is_from_transformers(item: Any) -> bool:
+    return (getattr(item, "__module__", None) or "").startswith("transformers.")

@@ -1,0 +1,72 @@
+"""Writes a language model as a .pte that generates text by itself."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opkiln._base.files import check_writable
+from opkiln._executorch.export import quiet_dependencies, write_program
+from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
+from opkiln._models.fused import MAX_TOKENS, FusedDecoder
+from opkiln._ops import native
+from opkiln._text import methods
+from opkiln._text.model import TextModel
+
+
+def export_text_model(model: TextModel, path: Path, context: int) -> None:
+    native.executorch_adapter()
+    check_writable(path)
+    decoder: Any = model.decoder
+    max_tokens = min(MAX_TOKENS["cpu"], context)
+    constants = _constants(model, context, max_tokens)
+    if isinstance(decoder, FusedDecoder):
+        with quiet_dependencies():
+            from opkiln._executorch.graph_writer import write_graph
+
+        signature = {NAMES_METHOD: "tokens,position", DIMENSIONS_METHOD: "fd,f"}
+        write_graph(decoder.record_program(context, max_tokens), path, signature | constants)
+        return
+    if not hasattr(decoder, "as_module"):
+        raise ValueError(f"{model.name} is already exported")
+    if decoder.model.device.type != "cpu":
+        raise ValueError(f"to export {model.name}, which is not fused, open it on the CPU")
+    if decoder.rope_switch is not None and context > decoder.rope_switch:
+        warnings.warn(
+            f"the program uses LongRoPE's long factors at every length, as its context is over "
+            f"{decoder.rope_switch}; up to that, it would get the short ones",
+            stacklevel=3,
+        )
+    module = decoder.as_module(context)
+    write_program(
+        module,
+        (torch.zeros(1, min(3, max_tokens), dtype=torch.int64), torch.zeros(1, dtype=torch.int64)),
+        path,
+        ({1: torch.export.Dim("tokens", min=1, max=max_tokens)}, None),
+        None,
+        constants,
+        {name for name, _ in module.cache.named_buffers("cache")},
+    )
+
+
+def _constants(model: TextModel, context: int, max_tokens: int) -> dict[str, Any]:
+    optional = {
+        methods.STOP_TOKENS: model.stop_tokens,
+        methods.STOP_STRINGS: model.stop_strings,
+        methods.WHY_NOT_FUSED: model.decoder.why_not_fused,
+        "get_eos_ids": model.stop_tokens,
+    }
+    return {
+        methods.VERSION: methods.CURRENT_VERSION,
+        methods.CONTEXT: context,
+        methods.MAX_TOKENS: max_tokens,
+        # ExecuTorch's own text runner, which Android and iOS apps use, reads these and get_eos_ids.
+        "get_max_seq_len": max_tokens,
+        "get_max_context_len": context,
+        "use_kv_cache": True,
+        "enable_dynamic_shape": True,
+        **{name: value for name, value in optional.items() if value},
+        **model.penalties.constants(),
+        **(model.codec.constants() if model.codec else {}),
+    }

@@ -1,0 +1,223 @@
+"""Text generation as a library."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opkiln._base.checks import check_device, check_integer
+from opkiln._base.files import PathLike
+from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
+from opkiln._text.export import export_text_model
+from opkiln._text.generation import Generation, Request
+from opkiln._text.model import TextModel
+from opkiln._text.prefix_cache import PrefixCache
+from opkiln._text.program import open_program
+from opkiln._text.sources import open_checkpoint, open_transformers_model
+
+Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+
+
+class LanguageModel:
+    """A language model that answers prompts and conversations.
+
+    Calls hold no state: each passes its whole conversation, and the model computes only what
+    follows the part that is in its cache. Threads may share one, and then take turns.
+
+    Args:
+        source: a hub id, a folder, a GGUF file, a .pte or a transformers model, which is not
+            changed.
+        device: by default the CPU, or where a transformers model is.
+        context: the most tokens of one sequence. By default, the model's own limit.
+        tokenizer: for a transformers model, if not that of the checkpoint that it came from.
+        **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
+            Of a quantized one, they change only the layers that it left in float.
+
+    Attributes:
+        why_not_fused: None on the fused path, or else a sentence that says why not.
+        export_context: ``context`` if that was given, or else at most 2,048 tokens.
+        report: what became of each layer, if any was quantized here.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        device: torch.device | str | None = None,
+        context: int | None = None,
+        *,
+        tokenizer: Any = None,
+        **scheme: Any,
+    ) -> None:
+        if context is not None:
+            check_integer("context", context, 2, MAX_CONTEXT)
+        self._model = _open(source, device, context, tokenizer, scheme)
+        self._cache = PrefixCache(self._model.decoder)
+        self.context = self._model.decoder.context
+        self.vocabulary_size = self._model.decoder.vocabulary_size
+        self.why_not_fused = self._model.decoder.why_not_fused
+        self.report = self._model.report
+        self.has_tokenizer = self._model.codec is not None
+        self.has_chat_template = bool(self._model.codec and self._model.codec.has_chat_template)
+        self.export_context = context or min(self.context, EXPORT_CONTEXT)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = (),
+        ignore_stop: bool = False,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        on_text: Callable[[str], object] | None = None,
+    ) -> Generation:
+        """Answers a prompt.
+
+        Args:
+            prompt: one user message, a list of ``{"role": ..., "content": ...}``, or token ids.
+            temperature: 0 picks the likeliest token, whatever the next three say.
+            top_p: draws only from the likeliest tokens that hold this share.
+            top_k: draws only from this many.
+            min_p: draws only from those with this share of the likeliest one's chance.
+            repetition_penalty: as in transformers. By default, that of the model's own settings.
+            seed: a random one by default.
+            stop: strings that end the answer, and are left out of its text.
+            ignore_stop: go on past the model's own stop tokens.
+            presence_penalty, frequency_penalty: as in OpenAI's API.
+            on_text: called with each piece of the answer as it comes.
+        """
+        request = Request(
+            *(self._model, max_new_tokens, temperature, top_p, top_k, min_p, repetition_penalty),
+            *(seed, stop, ignore_stop, presence_penalty, frequency_penalty),
+        )
+        result = self._begin(prompt)
+        for piece in request.answer(result, self._cache):
+            if on_text is not None:
+                on_text(piece)
+        return result
+
+    def stream(self, prompt: Prompt, *args: Any, **settings: Any) -> Iterator[str]:
+        """The pieces of :meth:`generate`'s text, as they come. Leave the loop to stop early.
+
+        A model with no tokenizer gives its ids, as in ``"1,2,3"``.
+        """
+        return Request(self._model, *args, **settings).answer(self._begin(prompt), self._cache)
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *args: Any, **settings: Any
+    ) -> list[Generation]:
+        """:meth:`generate` for each prompt in turn. A bad one is refused before any is answered."""
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of prompts, got one string")
+        encoded = [self._begin(prompt).prompt for prompt in prompts]
+        return [self.generate(ids, *args, **settings) for ids in encoded]
+
+    def encode(self, prompt: Prompt, raw: bool = False, special: bool = False) -> list[int]:
+        """The ids that :meth:`generate` gives the model for a prompt.
+
+        Args:
+            raw: a string is a text to continue, with no chat template. So it is if there is none.
+            special: the same, and control tokens in it, such as ``<|im_start|>``, are read.
+                Otherwise no text becomes one.
+        """
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        items = _as_list("prompt", prompt, "a string, a list of messages or a list of token ids")
+        if not items or not isinstance(items[0], Mapping):
+            return self._check_ids("prompt", items)
+        codec, name = self._model.codec, self._model.name
+        if codec is None:
+            raise ValueError(f"{name} has no tokenizer; give the prompt as token ids (--tokens)")
+        if codec.has_chat_template and not (raw or special):
+            return self._check_ids("prompt", codec.encode_chat(items, self.context))
+        match items:
+            case [{"role": "user", "content": str(text)}]:
+                return self._check_ids("prompt", codec.encode_raw(text, special, self.context))
+        cause = (
+            "a raw prompt is"
+            if codec.has_chat_template
+            else f"{name} has no chat template, so it takes"
+        )
+        raise ValueError(f"{cause} one text, with no system prompt or turns")
+
+    def logits(self, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        """The logits after each of ``ids``: float32 ``[len(ids), vocabulary]``."""
+        tokens = self._check_ids("ids", _as_list("ids", ids, "a list of token ids"))
+        if not 0 < len(tokens) <= self.context:
+            raise ValueError(
+                f"ids has {len(tokens)} tokens, but must have from 1 to the context, {self.context}"
+            )
+        return self._cache.logits_after(tokens, len(tokens))[0]
+
+    def export(self, path: PathLike, device: str = "cpu") -> None:
+        """Writes a .pte that also holds the tokenizer, chat template, stops and penalties."""
+        if device != "cpu":
+            raise ValueError(f"device must be 'cpu', where a .pte runs, got {device!r}")
+        export_text_model(self._model, Path(path), self.export_context)
+
+    def _begin(self, prompt: Prompt) -> Generation:
+        ids = self.encode(prompt)
+        if not ids:
+            raise ValueError("the prompt is empty")
+        if len(ids) >= self.context:
+            raise ValueError(
+                f"the prompt has {len(ids)} tokens, but the context limit is {self.context}, "
+                "which must also hold the answer"
+            )
+        return Generation(ids)
+
+    def _check_ids(self, name: str, ids: list[Any]) -> list[int]:
+        for token in ids:
+            if isinstance(token, bool) or not hasattr(token, "__index__"):
+                raise TypeError(f"{name} must hold token ids, got {token!r:.80}")
+            if not 0 <= token < self.vocabulary_size:
+                raise ValueError(
+                    f"{name}: token {token} is outside the vocabulary of {self.vocabulary_size}"
+                )
+        return [int(token) for token in ids]
+
+
+LanguageModel.__module__ = "opkiln"
+
+
+def is_program(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".pte"
+
+
+def _open(
+    source: Any, device: Any, context: int | None, tokenizer: Any, scheme: dict[str, Any]
+) -> TextModel:
+    if not isinstance(source, str | os.PathLike):
+        if not hasattr(source, "can_generate"):
+            raise TypeError(
+                "source must be a path, a hub id or a transformers model, "
+                f"got {type(source).__name__}"
+            )
+        place = source.device if device is None else check_device("device", device)
+        return open_transformers_model(source, tokenizer, place, context, scheme)
+    if tokenizer is not None:
+        raise ValueError(f"tokenizer is for a transformers model; {source} uses its own")
+    place = check_device("device", device or "cpu")
+    if not is_program(source):
+        return open_checkpoint(source, place, context, scheme)
+    if scheme or place.type != "cpu":
+        raise ValueError(f"{source} runs on the CPU, with the quantization of its export")
+    model = open_program(Path(source).expanduser())
+    model.decoder.context = check_integer(
+        "context", context or model.decoder.context, 1, model.decoder.context
+    )
+    return model
+
+
+def _as_list(name: str, items: Any, wanted: str) -> list[Any]:
+    items = items.tolist() if hasattr(items, "tolist") else items
+    if isinstance(items, str | bytes) or not isinstance(items, Sequence):
+        raise TypeError(f"{name} must be {wanted}, got {type(items).__name__}")
+    return list(items)

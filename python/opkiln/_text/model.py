@@ -1,0 +1,21 @@
+"""All that it takes to generate text, from whichever source."""
+
+import dataclasses
+from pathlib import Path
+
+from opkiln._models.decoder import Decoder
+from opkiln._quant.model import Report
+from opkiln._text.codec import Codec
+from opkiln._text.penalties import Penalties
+
+
+@dataclasses.dataclass(frozen=True)
+class TextModel:
+    name: str  # For messages.
+    decoder: Decoder
+    codec: Codec | None
+    stop_tokens: list[int]
+    stop_strings: list[str]
+    penalties: Penalties
+    source: Path | None = None  # The checkpoint, which an export must not overwrite.
+    report: Report | None = None

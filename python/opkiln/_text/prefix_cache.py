@@ -1,0 +1,41 @@
+"""One sequence's cache, and the tokens that it holds."""
+
+import threading
+
+import torch
+
+from opkiln._models.decoder import Batch, Cache, Decoder
+
+
+class PrefixCache:
+    """Computes only what it lacks of a text. Threads and streams may take turns at it."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._caches = [Cache()]
+        self._tokens: list[int] = []
+        self._last_text: list[int] | None = None
+        self._lock = threading.Lock()
+
+    def logits_after(self, text: list[int], last: int = 1) -> tuple[torch.Tensor, int]:
+        """Those after each of the ``last`` tokens, and how many tokens were not computed again.
+
+        A list that is passed again may only have grown, so it is not compared again.
+        """
+        with self._lock:
+            kept = len(self._tokens) if text is self._last_text else self._shared_with(text)
+            kept = 0 if self._is_rotated_otherwise(len(text)) else min(kept, len(text) - last)
+            # If the step is interrupted, what it overwrote is not trusted.
+            del self._tokens[kept:]
+            self._last_text, new = text, text[kept:]
+            logits = self._decoder.step(Batch.of(new, kept, last), self._caches)
+            self._tokens += new
+            return logits, kept
+
+    def _shared_with(self, text: list[int]) -> int:
+        pairs = enumerate(zip(self._tokens, text, strict=False))
+        return next((at for at, (a, b) in pairs if a != b), min(len(self._tokens), len(text)))
+
+    def _is_rotated_otherwise(self, length: int) -> bool:
+        switch = self._decoder.rope_switch
+        return switch is not None and (len(self._tokens) > switch) != (length > switch)

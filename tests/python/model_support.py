@@ -1,0 +1,75 @@
+"""Tiny language models, and transformers' logits on the same dequantized weights."""
+
+import copy
+
+import checkpoint_support
+import torch
+
+import opkiln
+from opkiln._models.decoder import Batch, Cache
+from support import relative_error
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 400,
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    },
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 40}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 48, "rope_parameters": YARN, "max_position_embeddings": 2048}),
+    "gemma3": ("gemma3_text", GEMMA3),
+}
+
+
+def tiny_model(family="llama3", **changes):
+    kind, settings = FAMILIES.get(family, (family, {}))
+    sizes = {"vocab_size": 203, "hidden_size": 128, "intermediate_size": 160}
+    return checkpoint_support.tiny_model(kind, **copy.deepcopy(sizes | settings | changes))
+
+
+def dequantized_twin(original, quantized):
+    for name, module in quantized.named_modules():
+        if isinstance(module, opkiln.QuantizedLinear | opkiln.QuantizedEmbedding):
+            original.get_submodule(name).weight.data = module.packed.weight().dequantize().cpu()
+    return original
+
+
+def with_twin(original, **scheme):
+    """A quantized copy with float activations, and `original` holding the same values."""
+    model = copy.deepcopy(original)
+    opkiln.quantize_(model, activations="float", **scheme)
+    return model, dequantized_twin(original, model)
+
+
+def decoder_of(source, **options):
+    return opkiln.LanguageModel(source, **options)._model.decoder
+
+
+def worst_error(decoder, twin, prompt=270, steps=64):
+    """Over a prefill, which takes two calls by default, and decode steps."""
+    tokens = torch.randint(twin.config.vocab_size, (prompt + steps,))
+    with torch.no_grad():
+        expected = twin(tokens[None]).logits[0, prompt - 1 :]
+    caches, tokens = [Cache()], tokens.tolist()
+    logits = [decoder.step(Batch.of(tokens[:prompt], 0), caches)]
+    logits += [
+        decoder.step(Batch.of([tokens[at]], at), caches) for at in range(prompt, len(tokens))
+    ]
+    return max(map(relative_error, torch.cat(logits), expected))
