@@ -8,7 +8,7 @@ from typing import Any, Self
 from opkiln._text import methods
 
 # Settings that transformers would apply and the sampler lacks, each with its idle value.
-_REFUSED = {
+_REFUSED: dict[str, Any] = {
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
@@ -75,12 +75,11 @@ class Penalties:
 
     def constants(self) -> dict[str, Any]:
         """A constant method for each setting that is not idle."""
+        idle = vars(type(self)())
         return {
-            methods.PENALTY_PREFIX + field.name: (
-                list(value) if field.default == () else type(field.default)(value)  # type: ignore[call-arg]
-            )
-            for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) != field.default
+            methods.PENALTY_PREFIX + name: list(it) if idle[name] == () else type(idle[name])(it)
+            for name, it in vars(self).items()
+            if it != idle[name]
         }
 
 
