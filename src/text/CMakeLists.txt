@@ -1,3 +1,4 @@
-add_library(opkiln_tokenizer STATIC bpe.cpp codec.cpp pattern.cpp steps.cpp tables.cpp tokenizer.cpp
+add_library(opkiln_tokenizer STATIC bpe.cpp chat.cpp codec.cpp frame.cpp markers.cpp
+  pattern.cpp steps.cpp tables.cpp tokenizer.cpp
   unicode.cpp)
 target_include_directories(opkiln_tokenizer PUBLIC ..)

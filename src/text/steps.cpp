@@ -36,10 +36,9 @@ Steps::Steps(Tables& tables)
       normalizer_(tables.next_rows()),
       splitter_(tables.next_rows()) {}
 
-std::u32string Steps::normalize(std::u32string text) const {
-  Piece piece{std::move(text), false};
+Piece Steps::normalize(Piece piece) const {
   for (const Numbers step : normalizer_) rewrite(step, piece);
-  return std::move(piece.text);
+  return piece;
 }
 
 std::vector<Piece> Steps::words_of(Piece piece) const {
@@ -63,11 +62,12 @@ void Steps::rewrite(Numbers step, Piece& piece) const {
       text = compose_(text);
       break;
     case kPrepend:
-      text.insert(0, step.from(1).characters());
+      if (piece.start != Start::kJoinedMarker) text.insert(0, step.from(1).characters());
       break;
     case kEnsurePrefix: {
       const auto prefix = static_cast<char32_t>(step[1]);
-      if (text[0] != prefix && (piece.starts_text || step[2] == 0)) text.insert(0, 1, prefix);
+      const bool is_due = piece.start == Start::kNothing || step[2] == 0;
+      if (text[0] != prefix && is_due) text.insert(0, 1, prefix);
       break;
     }
     case kReplace: {
@@ -95,12 +95,11 @@ void Steps::split(Numbers step, const Piece& piece, std::vector<Piece>& parts) c
   bool last_is_delimiter = false;
   const auto take_up_to = [&](size_t end, bool is_match) {
     if (end == done) return;
-    const std::u32string_view part = text.substr(done, end - done);
     const bool is_delimiter = is_match != inverts;
     if (done > 0 && stay_together(behavior, last_is_delimiter, is_delimiter)) {
-      parts.back().text += part;
+      parts.back().text += text.substr(done, end - done);
     } else if (!is_delimiter || behavior != kRemoved) {
-      parts.push_back({std::u32string(part), piece.starts_text && done == 0});
+      parts.push_back(piece.part(done, end - done));
     }
     last_is_delimiter = is_delimiter;
     done = end;

@@ -9,16 +9,28 @@
 
 namespace opkiln::text {
 
+// What comes before a piece of text, which decides whether SentencePiece adds a space.
+enum class Start : uint8_t {
+  kNothing,
+  kToken,
+  kJoinedMarker,  // One that the tokenizer would find after adding that space.
+};
+
 struct Piece {
   std::u32string text;
-  bool starts_text;  // Nothing comes before it, not even a special token.
+  Start start;
+
+  // The part that starts at `first`.
+  Piece part(size_t first, size_t count) const {
+    return {text.substr(first, count), first == 0 ? start : Start::kToken};
+  }
 };
 
 class Steps {
  public:
   explicit Steps(Tables& tables);
 
-  std::u32string normalize(std::u32string text) const;
+  Piece normalize(Piece piece) const;
   std::vector<Piece> words_of(Piece piece) const;
 
  private:

@@ -6,20 +6,6 @@
 #include "text/unicode.h"
 
 namespace opkiln::text {
-namespace {
-
-std::u32string next_text(Tables& tables) {
-  std::optional<std::u32string> text = from_utf8(tables.next_bytes());
-  if (!text) throw DamagedTables("a template is not valid UTF-8");
-  return std::move(*text);
-}
-
-// Templates trim as Python does, which also counts ASCII's four separators as space.
-bool is_trimmed(char32_t character) {
-  return is_white_space(character) || (character >= 0x1C && character <= 0x1F);
-}
-
-}  // namespace
 
 AddedTokens::AddedTokens(Tables& tables) {
   for (const Numbers row : tables.next_rows()) {
@@ -45,8 +31,7 @@ void AddedTokens::extract(const Piece& piece, Tokens& tokens,
   const std::u32string_view text = piece.text;
   size_t done = 0;
   const auto pass_on = [&](size_t end) {
-    if (end <= done) return;
-    between({std::u32string(text.substr(done, end - done)), piece.starts_text && done == 0});
+    if (end > done) between(piece.part(done, end - done));
   };
   for (size_t at = 0; at < text.size();) {
     const Entry* entry = longest_at_start(text.substr(at));
@@ -71,8 +56,7 @@ Tokenizer::Tokenizer(Tables tables)
 Tokens Tokenizer::encode(const Piece& text) const {
   Tokens tokens;
   before_normalizing_.extract(text, tokens, [&](Piece piece) {
-    piece.text = steps_.normalize(std::move(piece.text));
-    after_normalizing_.extract(piece, tokens,
+    after_normalizing_.extract(steps_.normalize(std::move(piece)), tokens,
                                [&](Piece rest) { encode_words(std::move(rest), tokens); });
   });
   return tokens;
@@ -81,7 +65,7 @@ Tokens Tokenizer::encode(const Piece& text) const {
 void Tokenizer::encode_words(Piece normalized, Tokens& tokens) const {
   for (const Piece& word : steps_.words_of(std::move(normalized))) {
     for (const int32_t token : bpe_.encode(word.text)) {
-      // A vocabulary's own merges can spell a special token.
+      // A vocabulary's own merges can spell a marker.
       const auto special = letters_of_special_.find(token);
       if (special == letters_of_special_.end()) {
         tokens.push_back(token);
@@ -94,32 +78,11 @@ void Tokenizer::encode_words(Piece normalized, Tokens& tokens) const {
 
 std::string_view Tokenizer::bytes_of(int64_t token) const {
   // Models often have more rows than their tokenizer has tokens.
-  if (token + 1 >= static_cast<int64_t>(text_starts_.size())) return {};
+  if (token < 0 || token + 1 >= static_cast<int64_t>(text_starts_.size())) return {};
   const size_t start = text_starts_[token];
   const size_t end = text_starts_[token + 1];
   if (start > end || end > texts_.size()) throw DamagedTables("a token's text is missing");
   return texts_.substr(start, end - start);
-}
-
-Template::Template(Tables tables)
-    : ids_before_(tables.next_numbers()),
-      ids_after_(tables.next_numbers()),
-      text_before_(next_text(tables)),
-      text_after_(next_text(tables)) {
-  const Numbers flags = tables.next_numbers();
-  starts_text_ = flags[0] != 0;
-  trims_start_ = flags[1] != 0;
-  trims_end_ = flags[2] != 0;
-}
-
-Tokens Template::encode(std::u32string_view prompt, const Tokenizer& tokenizer) const {
-  while (trims_start_ && !prompt.empty() && is_trimmed(prompt.front())) prompt.remove_prefix(1);
-  while (trims_end_ && !prompt.empty() && is_trimmed(prompt.back())) prompt.remove_suffix(1);
-  Tokens tokens =
-      tokenizer.encode({text_before_ + std::u32string(prompt) + text_after_, starts_text_});
-  tokens.insert(tokens.begin(), ids_before_.begin(), ids_before_.end());
-  tokens.insert(tokens.end(), ids_after_.begin(), ids_after_.end());
-  return tokens;
 }
 
 }  // namespace opkiln::text

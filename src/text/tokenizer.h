@@ -25,7 +25,7 @@ class AddedTokens {
  private:
   struct Entry {
     size_t length;
-    int32_t token;  // kNoToken for a special one, which stays text.
+    int32_t token;  // kNoToken for a marker, which stays text.
     bool takes_space_before;
     bool takes_space_after;
   };
@@ -40,10 +40,10 @@ class Tokenizer {
  public:
   explicit Tokenizer(Tables tables);
 
-  // No text gives a special token, except the one for unknown characters.
+  // No text gives a marker, except the one for unknown characters.
   Tokens encode(const Piece& text) const;
 
-  // As in the middle of a text. They may be part of a character; a special token has none.
+  // As in the middle of a text. They may be part of a character; most special tokens have none.
   std::string_view bytes_of(int64_t token) const;
 
  private:
@@ -57,23 +57,6 @@ class Tokenizer {
   std::map<int32_t, Numbers> letters_of_special_;
   Numbers text_starts_;
   std::string_view texts_;
-};
-
-// What surrounds a prompt, from python/opkiln/_text/template.py.
-class Template {
- public:
-  explicit Template(Tables tables);
-
-  Tokens encode(std::u32string_view prompt, const Tokenizer& tokenizer) const;
-
- private:
-  Numbers ids_before_;
-  Numbers ids_after_;
-  std::u32string text_before_;
-  std::u32string text_after_;
-  bool starts_text_;
-  bool trims_start_;
-  bool trims_end_;
 };
 
 }  // namespace opkiln::text

@@ -48,6 +48,7 @@ std::optional<char32_t> join_hangul(char32_t first, char32_t second) {
 
 std::optional<std::u32string> from_utf8(std::string_view bytes) {
   std::u32string text;
+  text.reserve(bytes.size());
   while (!bytes.empty()) {
     const Decoded next = first_character(bytes);
     if (next.state != Decoded::kWhole) return std::nullopt;
@@ -55,6 +56,12 @@ std::optional<std::u32string> from_utf8(std::string_view bytes) {
     bytes.remove_prefix(next.length);
   }
   return text;
+}
+
+std::u32string prompt_from_utf8(std::string_view bytes) {
+  std::optional<std::u32string> text = from_utf8(bytes);
+  if (!text) throw std::runtime_error("the prompt is not valid UTF-8");
+  return std::move(*text);
 }
 
 std::string to_utf8(std::u32string_view text) {
@@ -68,10 +75,21 @@ std::string to_utf8(std::u32string_view text) {
 }
 
 bool is_white_space(char32_t character) {
-  constexpr std::u32string_view kOthers =
-      U"\t\n\v\f\r \x85\xA0\x1680\x2028\x2029\x202F\x205F\x3000";
+  if (character < 0x80) return character == ' ' || (character >= '\t' && character <= '\r');
+  constexpr std::u32string_view kOthers = U"\x85\xA0\x1680\x2028\x2029\x202F\x205F\x3000";
   return (character >= 0x2000 && character <= 0x200A) ||
          kOthers.find(character) != std::u32string_view::npos;
+}
+
+std::u32string_view trimmed(std::u32string_view text, Trim start, Trim end) {
+  const auto is_trimmed = [](char32_t character, Trim trim) {
+    if (trim != Trim::kSpace) return trim == Trim::kNewlines && character == '\n';
+    // Python also counts ASCII's four separators as space.
+    return is_white_space(character) || (character >= 0x1C && character <= 0x1F);
+  };
+  while (!text.empty() && is_trimmed(text.front(), start)) text.remove_prefix(1);
+  while (!text.empty() && is_trimmed(text.back(), end)) text.remove_suffix(1);
+  return text;
 }
 
 std::string Utf8Stream::push(std::string_view bytes) {

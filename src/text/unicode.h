@@ -12,9 +12,15 @@ namespace opkiln::text {
 
 // Nothing if the bytes are not valid UTF-8.
 std::optional<std::u32string> from_utf8(std::string_view bytes);
+// The same, but throws.
+std::u32string prompt_from_utf8(std::string_view bytes);
 std::string to_utf8(std::u32string_view text);
 
 bool is_white_space(char32_t character);
+
+// What a template strips from one end of a text.
+enum class Trim : uint8_t { kNothing, kNewlines, kSpace };
+std::u32string_view trimmed(std::u32string_view text, Trim start, Trim end);
 
 // Gives out text as bytes come, but never part of a character. Invalid bytes become U+FFFD.
 class Utf8Stream {

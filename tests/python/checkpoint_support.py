@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import opkiln
+from opkiln._checkpoints.loading import open_contents
+from opkiln._text.codecs import codec_of_checkpoint
 from support import ROOT, relative_error
 
 DATA = ROOT / "tests" / "data"
@@ -34,6 +36,10 @@ def tiny_tokenizer():
     vocabulary = {letter: index for index, letter in enumerate(["?", *letters])}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def ids_of(checkpoint, text):
+    return codec_of_checkpoint(open_contents(checkpoint)).encode_raw(text)
 
 
 def logits(model):

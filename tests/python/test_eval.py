@@ -69,9 +69,8 @@ def test_a_saved_model_scores_as_it_did_when_made_and_is_plotted(rows, tmp_path)
     assert [row["name"] for row in rows("--compare", "_$3")] == ["float", "_$3"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_text_as_people_save_it(encoding, rows, tmp_path):
-    (tmp_path / "text").write_text(TEXT, encoding, newline="\r\n")
+def test_text_as_people_save_it(rows, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8-sig", newline="\r\n")
     assert rows("--text", tmp_path / "text") == rows()
 
 

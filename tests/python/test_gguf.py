@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoint_support import DATA, TOKENS, logits, stored_bytes, weights_of
+from checkpoint_support import DATA, TOKENS, ids_of, logits, stored_bytes, weights_of
 from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import opkiln
 from opkiln._checkpoints.formats import gguf_file
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
-from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli import main
 from support import needs_executorch, relative_error
 
@@ -67,7 +66,7 @@ def test_logits_are_those_of_llama_cpp(architecture, device, tmp_path):
 
     opkiln.save_model(model, tmp_path)
     assert torch.equal(logits(opkiln.load_model(tmp_path).to(device)), logits(model))
-    assert find_tokenizer(tmp_path).encode("ab c", add_special_tokens=False) == [30, 2, 6]
+    assert ids_of(tmp_path, "ab c") == [30, 2, 6]
 
 
 @pytest.mark.parametrize("kind", [Kind.F32, Kind.F16, Kind.BF16])

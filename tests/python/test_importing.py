@@ -15,6 +15,7 @@ from checkpoint_support import (
     copy_of,
     edit_json,
     edit_tensors,
+    ids_of,
     logits,
     stored_bytes,
     tiny_model,
@@ -25,7 +26,6 @@ from safetensors.torch import load_file, save_file
 
 import opkiln
 from opkiln._checkpoints.formats import gptq
-from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli import main
 from support import relative_error
 
@@ -164,8 +164,7 @@ def split_in_two(folder):
 
 
 @pytest.mark.parametrize("name", ["gptq_v1_mixed", "awq", "compressed_tensors"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_shards_and_configs_as_people_save_them(name, encoding, tmp_path):
+def test_shards_and_configs_as_people_save_them(name, tmp_path):
     folder = split_in_two(copy_of(name, tmp_path))
     tiny_tokenizer().save_pretrained(folder)
     for path in folder.glob("*.json"):
@@ -174,9 +173,9 @@ def test_shards_and_configs_as_people_save_them(name, encoding, tmp_path):
         for word in (*values, "bits", "hidden_size", "rope_parameters"):
             text = text.replace(f'"{word}"', f'"{word.upper()}"')
         path.unlink()
-        path.with_name(path.name.title()).write_text(text, encoding, newline="\r\n")
+        path.with_name(path.name.title()).write_text(text, "utf-8-sig", newline="\r\n")
     assert_gives_logits_of(name, folder)
-    assert find_tokenizer(folder).encode("a b") == [3, 1, 4]
+    assert ids_of(folder, "a b") == [3, 1, 4]
 
 
 @pytest.mark.parametrize("kept", [None, {"quant_method": "gptq", "bits": 4}])

@@ -13,6 +13,7 @@ from checkpoint_support import (
     DATA,
     edit_json,
     edit_tensors,
+    ids_of,
     logits,
     tiny_model,
     tiny_tokenizer,
@@ -23,7 +24,6 @@ from transformers import AutoModelForCausalLM
 
 import opkiln
 from opkiln._checkpoints import saving
-from opkiln._checkpoints.tokenizer import find_tokenizer
 from opkiln._cli import main
 from support import run_python
 
@@ -235,7 +235,7 @@ def test_the_command_quantizes_as_quantize_does(tmp_path, capsys):
     model = opkiln.load_model(source, dtype=torch.float32)
     opkiln.quantize_(model, bits=5, rules={"layers.0.*": first, "down_proj": {"bits": 8}})
     assert_same(opkiln.load_model(output), model)
-    assert find_tokenizer(output).encode("a b") == [3, 1, 4]
+    assert ids_of(output, "a b") == [3, 1, 4]
 
     before = contents(source)
     assert main(["quantize", str(source), "-o", str(source)]) == 1

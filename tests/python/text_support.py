@@ -2,10 +2,19 @@
 # ruff: noqa: RUF001
 
 import json
+import subprocess
 import unicodedata
 
+import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as splitters
+
+from opkiln._checkpoints.tokenizer import TokenizerSpec
+from opkiln._text.codec import Codec
+from support import BUILD
+
+TOKENIZE = BUILD / "tests" / "cpp" / "tokenize"
+needs_tokenize = pytest.mark.skipif(not TOKENIZE.exists(), reason="opkiln-run is not built")
 
 TEXTS = [
     "Hello, world! It's what we'LL do: I'm sure they'd've liked 1234567 of 3.14159%.",
@@ -96,3 +105,35 @@ def trained_tokenizer(kind, size=700):
         ]
     )
     return tokenizer
+
+
+def codec_of(tokenizer, template=None):
+    named = {"bos_token": "<s>", "eos_token": "</s>"}
+    return Codec(TokenizerSpec(Tokenizer.from_str(tokenizer.to_str()), named, template))
+
+
+def streamed(codec, ids):
+    stream = codec.stream()
+    return "".join(map(stream.push, ids)) + stream.finish()
+
+
+def in_cpp(folder, constants, prompts, special=False, limit=2**40):
+    """For each text or conversation, its ids and what they decode to; or None and the error."""
+
+    def request(prompt):
+        if isinstance(prompt, list):
+            fields = ["chat", *(it[key] for it in prompt for key in ("role", "content"))]
+        else:
+            fields = ["special" if special else "raw", prompt]
+        return b"".join(it.encode(errors="surrogateescape") + b"\xfe" for it in fields) + b"\xff"
+
+    def answer(printed):
+        ids, _, text = printed.partition("\n")
+        return (None, printed[1:]) if printed[0] == "!" else ([*map(int, ids.split())], text)
+
+    for method, packed in constants.items():
+        packed.numpy().tofile(folder / method)
+    requests = b"".join(map(request, prompts))
+    result = subprocess.run([TOKENIZE, folder, str(limit)], input=requests, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    return [answer(printed.decode()) for printed in result.stdout.split(b"\xff")[:-1]]

@@ -67,7 +67,7 @@ void print(const std::string& text) {
 // Turns tokens into text as they come, or into a list of ids if there is no tokenizer.
 class Answer {
  public:
-  Answer(const Tokenizer* tokenizer, bool streams) : tokenizer_(tokenizer), streams_(streams) {}
+  Answer(const Codec* tokenizer, bool streams) : tokenizer_(tokenizer), streams_(streams) {}
 
   void push(int64_t token) {
     add(tokenizer_ != nullptr ? characters_.push(tokenizer_->bytes_of(token))
@@ -86,7 +86,7 @@ class Answer {
     if (streams_) print(piece);
   }
 
-  const Tokenizer* tokenizer_;
+  const Codec* tokenizer_;
   bool streams_;
   Utf8Stream characters_;
   std::string text_;

@@ -17,10 +17,6 @@ constexpr const char* kVersion = "opkiln_text_version";
 constexpr const char* kContext = "opkiln_context";
 constexpr const char* kMaxTokens = "opkiln_max_tokens";
 constexpr const char* kStopTokens = "opkiln_stop_tokens";
-constexpr const char* kTokenizerJson = "opkiln_tokenizer_json";
-constexpr const char* kTokenizerTables = "opkiln_tokenizer";
-constexpr const char* kRawTemplate = "opkiln_raw_template";
-constexpr const char* kChatTemplate = "opkiln_chat_template";
 
 bool is_one_tensor(const std::vector<EValue>& values, ScalarType type) {
   return values.size() == 1 && values[0].isTensor() && values[0].toTensor().scalar_type() == type;
@@ -57,23 +53,18 @@ TextModel::TextModel(Program& program) : program_(program) {
       stop_tokens_.insert(token.toInt());
     }
   }
-  tokenizer_ = read_tables<Tokenizer>(kTokenizerTables);
+  codec_.emplace([&](const char* method) -> std::optional<Numbers> {
+    if (!program_.has_method(method)) return std::nullopt;
+    const std::vector<EValue> values = program_.run(method, {});
+    if (!is_one_tensor(values, ScalarType::Int)) throw damaged(method);
+    const auto& packed = values[0].toTensor();
+    return Numbers(packed.const_data_ptr<int32_t>(), packed.numel());
+  });
 }
 
 Tokens TextModel::encode(std::string_view prompt, bool raw) {
-  if (!tokenizer_) {
-    const bool python_can = program_.has_method(kTokenizerJson);
-    throw std::runtime_error(program_.path() +
-                             (python_can ? " has a tokenizer that only `opkiln generate` can run"
-                                         : " has no tokenizer") +
-                             "; give the prompt as --tokens 1,2,3");
-  }
-  const std::optional<std::u32string> text = from_utf8(prompt);
-  if (!text) throw std::runtime_error("the prompt is not valid UTF-8");
-  const char* method = !raw && program_.has_method(kChatTemplate) ? kChatTemplate : kRawTemplate;
-  const std::optional<Template> around = read_tables<Template>(method);
-  if (!around) throw damaged(method);
-  return around->encode(*text, *tokenizer_);
+  if (raw || !codec_->has_chat_template()) return codec_->encode_raw(prompt, false, context_);
+  return codec_->encode_chat({{"user", std::string(prompt)}}, context_);
 }
 
 const float* TextModel::step(const Tokens& tokens, int64_t position) {
@@ -100,19 +91,6 @@ int64_t TextModel::read_count(const char* method) {
   const std::vector<EValue> values = program_.run(method, {});
   if (values.size() != 1 || !values[0].isInt() || values[0].toInt() < 1) throw damaged(method);
   return values[0].toInt();
-}
-
-template <class T>
-std::optional<T> TextModel::read_tables(const char* method) {
-  if (!program_.has_method(method)) return std::nullopt;
-  const std::vector<EValue> values = program_.run(method, {});
-  if (!is_one_tensor(values, ScalarType::Int)) throw damaged(method);
-  const auto& packed = values[0].toTensor();
-  try {
-    return T(Tables({packed.const_data_ptr<int32_t>(), static_cast<size_t>(packed.numel())}));
-  } catch (const DamagedTables& error) {
-    throw std::runtime_error(damaged(method).what() + (": " + std::string(error.what())));
-  }
 }
 
 std::runtime_error TextModel::damaged(const std::string& what) const {

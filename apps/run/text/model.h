@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "program.h"
-#include "text/tokenizer.h"
+#include "text/codec.h"
 
 namespace opkiln::run {
 
@@ -24,7 +24,7 @@ class TextModel {
   bool stops_at(int64_t token) const { return stop_tokens_.count(token) != 0; }
 
   // Null if the program takes only token ids.
-  const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
+  const Codec* tokenizer() const { return codec_->can_encode() ? &*codec_ : nullptr; }
 
   // Inside the chat template, if there is one and the prompt is not `raw`.
   Tokens encode(std::string_view prompt, bool raw);
@@ -34,8 +34,6 @@ class TextModel {
 
  private:
   int64_t read_count(const char* method);
-  template <class T>
-  std::optional<T> read_tables(const char* method);
   std::runtime_error damaged(const std::string& what) const;
 
   Program& program_;
@@ -43,7 +41,7 @@ class TextModel {
   int64_t max_tokens_ = 0;
   int64_t vocabulary_size_ = 0;
   std::set<int64_t> stop_tokens_;
-  std::optional<Tokenizer> tokenizer_;
+  std::optional<Codec> codec_;
 };
 
 }  // namespace opkiln::run

@@ -56,7 +56,7 @@ class Contents:
     dtype: torch.dtype | None = None
     generation: Settings | None = None
     source: Path | None = None
-    # A folder's, read with its weights, by lower-case name. A GGUF holds its tokenizer itself.
+    # By lower-case name: a folder's, read with its weights, or those made from a GGUF's keys.
     tokenizer_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
 

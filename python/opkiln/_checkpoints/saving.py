@@ -12,7 +12,8 @@ from typing import Any
 import safetensors
 
 from opkiln._base.files import PathLike
-from opkiln._checkpoints.tokenizer import TOKENIZER_FILES, copy_tokenizer, has_tokenizer
+from opkiln._checkpoints.names import TOKENIZER_FILES
+from opkiln._checkpoints.tokenizer import tokenizer_files
 
 _CONFIG = "config.json"
 _MODEL_FILES = (_CONFIG, "generation_config.json", "model*.safetensors", "*.safetensors.index.json")
@@ -43,7 +44,8 @@ def save_model(model: Any, folder: PathLike, *, tokenizer: Any = None) -> None:
             if tokenizer is not None:
                 tokenizer.save_pretrained(staged)
             elif (source := _source_of(model)) is not None:
-                copy_tokenizer(source, staged)
+                for name, data in tokenizer_files(source).items():
+                    (staged / name).write_bytes(data)
     except safetensors.SafetensorError as error:
         raise OSError(f"can't write {folder}: {error}") from error
     except OSError as error:
@@ -111,7 +113,7 @@ def _flush(path: Path) -> None:
 
 
 def _link_other_files(old: Path, new: Path) -> None:
-    stale = _MODEL_FILES + (TOKENIZER_FILES if has_tokenizer(new) else ())
+    stale = _MODEL_FILES + (TOKENIZER_FILES if tokenizer_files(new) else ())
     replaced = [p.name for p in old.iterdir() if _matches(p, stale) or (new / p.name).exists()]
 
     def link(source: str, target: str) -> None:

@@ -10,7 +10,6 @@ import torch
 from opkiln._checkpoints.contents import Contents
 from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._checkpoints.source import locate
-from opkiln._checkpoints.tokenizer import find_tokenizer, read_text
 from opkiln._cli._common import (
     apply_threads,
     find_device,
@@ -22,6 +21,7 @@ from opkiln._quality.plot import Row, check_plot, draw
 from opkiln._quality.scoring import Reference, Score, Window, check_room, windows_of
 from opkiln._quant.model import plan_jobs
 from opkiln._quant.rules import Policy, Scheme
+from opkiln._text.codecs import codec_of_model
 
 # Several times what text takes, so that a huge file is never read whole.
 _CHARACTERS_PER_TOKEN = 16
@@ -36,17 +36,25 @@ def _policies(options: argparse.Namespace) -> dict[str, Policy]:
     return {f"{bits} bit{'s' * (bits > 1)}": Policy.of(bits=bits, **scheme) for bits in widths}
 
 
+def _read_text(path: Path, most_characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(most_characters)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
 def _read_windows(options: argparse.Namespace, text: str, model: Any) -> list[Window]:
     limit = context_limit(model)
     if (context := options.context or min(DEFAULT_CONTEXT, limit)) > limit:
         raise ValueError(f"--context must be at most {limit} for this model, got {context}")
-    if (tokenizer := find_tokenizer(options.model)) is None:
+    if (codec := codec_of_model(model)) is None:
         raise ValueError(f"{options.model} has no tokenizer")
-    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)[: options.max_tokens + 1]
+    ids = codec.encode_text(text)[: options.max_tokens + 1]
     if len(ids) < 2:
         raise ValueError(f"{options.text} must hold at least two tokens, got {len(ids)}")
     # A model that was trained to start with a BOS token predicts badly without it.
-    prefix = [first for first in tokenizer.encode("")[:1] if first == tokenizer.bos_token_id]
+    prefix = codec.start_tokens
     if (greatest := max(prefix + ids)) >= _vocabulary(model):
         raise ValueError(f"{options.model}: its tokenizer gives {greatest}, which the model lacks")
     return windows_of(ids, context, prefix)
@@ -77,7 +85,7 @@ def _open_float(options: argparse.Namespace) -> tuple[Contents, Any]:
 def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterator[Row]:
     """The float model's row, then one for each policy and each checkpoint."""
     device = find_device(options.device)
-    text = read_text(options.text, (options.max_tokens + 1) * _CHARACTERS_PER_TOKEN)
+    text = _read_text(options.text, (options.max_tokens + 1) * _CHARACTERS_PER_TOKEN)
     checkpoints = [locate(name) for name in options.compare]
     contents, model = _open_float(options)
     for policy in policies.values():

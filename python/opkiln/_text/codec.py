@@ -1,134 +1,122 @@
-"""Turns a prompt into tokens, and tokens into a stream of text."""
+"""A model's way from text to ids and back. ``opkiln._text.codecs`` makes one."""
 
-import secrets
+import json
+import re
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
-
+from opkiln._checkpoints.tokenizer import TokenizerSpec
 from opkiln._text import methods
+from opkiln._text.compile.pieces import compile_template
 from opkiln._text.compile.tables import pack_tables
 from opkiln._text.compile.vocabulary import tokenizer_tables
-from opkiln._text.template import Template
+from opkiln._text.encoder import Encoder, check_fits
+from opkiln._text.frame import Frame
+from opkiln._text.markers import Markers, Start, Stretch
+from opkiln._text.stream import TextStream, TokenTexts
+from opkiln._text.template import ChatTemplate, Messages
 
 MAX_PROMPT_BYTES = 2**24
 
 
-def tokenizer_json(tokenizer: Any) -> str:
-    """The definition of a transformers tokenizer."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(f"{type(tokenizer).__name__} is not built on the tokenizers library")
-    return tokenizer.backend_tokenizer.to_str()
-
-
-class Encoder:
-    def __init__(self, definition: str) -> None:
-        try:
-            self._tokenizer = Tokenizer.from_str(definition)
-        except Exception as error:  # The library has no exception type of its own.
-            raise ValueError(f"can't read the tokenizer: {error}") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # They are then read as plain text.
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._special = {token for token, spelling in added.items() if spelling.special}
-        if unknown := getattr(self._tokenizer.model, "unk_token", None):
-            self._special.discard(self._tokenizer.token_to_id(unknown))
-        # Stands in for a special token that comes before the text.
-        self._separator = f"\0{secrets.token_hex(16)}"
-        self._tokenizer.add_tokens([AddedToken(self._separator, normalized=False)])
-        self._separator_id = self._tokenizer.token_to_id(self._separator)
-        self._anchor = self.encode("a")
-        self._anchor_length = len(self._tokenizer.decode(self._anchor))
-
-    def encode(self, text: str, starts_text: bool = True) -> list[int]:
-        """No text gives a special token, except the one for unknown characters."""
-        lead = "" if starts_text else self._separator
-        ids = self._tokenizer.encode(lead + text, add_special_tokens=False).ids[bool(lead) :]
-        return [part for token in ids for part in self._as_plain(token)]
-
-    def encode_prompt(self, prompt: str, template: Template) -> list[int]:
-        try:
-            size = len(prompt.encode())
-        except UnicodeEncodeError:
-            raise ValueError("the prompt is not valid UTF-8") from None
-        if size > MAX_PROMPT_BYTES:
-            raise ValueError(f"the prompt must be at most {MAX_PROMPT_BYTES} bytes")
-        ids = self.encode(template.text_around(prompt), template.starts_text)
-        return template.ids_before + ids + template.ids_after
-
-    def decode(self, tokens: list[int]) -> str:
-        """As a continuation: a leading space, which SentencePiece would drop, is kept."""
-        known = [token for token in tokens if token != self._separator_id]
-        return self._tokenizer.decode(self._anchor + known)[self._anchor_length :]
-
-    def _as_plain(self, token: int) -> list[int]:
-        """A vocabulary's own merges can spell a special token. Its characters replace it."""
-        if token not in self._special:
-            return [token]
-        spelling, model = self._tokenizer.id_to_token(token) or "", self._tokenizer.model
-        return [part.id for character in spelling for part in model.tokenize(character)]
-
-
-class TextStream:
-    """Gives out text as tokens come, but never part of a character."""
-
-    def __init__(self, codec: Encoder) -> None:
-        self._codec = codec
-        self._held: list[int] = []
-
-    def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._codec.decode(self._held)
-        if text.endswith("\N{REPLACEMENT CHARACTER}"):
-            return ""
-        self._held.clear()
-        return text
-
-    def finish(self) -> str:
-        held, self._held = self._held, []
-        return self._codec.decode(held)
-
-
 class Codec:
-    """A model's way from text to ids and back. ``opkiln._text.codecs`` makes them."""
+    """Where a method takes ``limit``, the context, it refuses early a text that is far too long.
 
-    def __init__(
-        self, definition: str, raw: Template, chat: Template | None, stop_tokens: list[int]
-    ) -> None:
-        self._definition, self._encoder = definition, Encoder(definition)
-        self._raw, self._chat = raw, chat
-        self.has_chat_template = chat is not None
-        self.stop_tokens = stop_tokens
+    The caller still checks the number of ids that it gets.
+    """
+
+    def __init__(self, spec: TokenizerSpec, one_message: Frame | None = None) -> None:
+        """Takes over ``spec``. ``one_message`` is all that text format 1 keeps of a template."""
+        tokenizer, source = spec.tokenizer, spec.chat_template
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self._definition, self._named_tokens = tokenizer.to_str(), spec.named_tokens
+        self._template = ChatTemplate(source, spec.named_tokens, tokenizer) if source else None
+        self._one_message = one_message
+        self._markers = self._template.markers if self._template else Markers(tokenizer)
+        self._raw = Frame.of_tokenizer(tokenizer)
+        self._texts = TokenTexts(tokenizer, self._markers.silent)
+        self._encoder = Encoder(tokenizer, self._markers.tokens)
+
+        self.has_chat_template = bool(source or one_message)
+        self.start_tokens = self._raw.ids_before
+        stop = tokenizer.token_to_id(spec.named_tokens.get("eos_token", ""))
+        self.stop_tokens: list[int] = [] if stop is None else [stop]
+
+    def encode_text(self, text: str) -> list[int]:
+        """The ids of plain text of any length, with no BOS or EOS."""
+        return self._encoder.encode([Stretch(text, Start.NOTHING)])
 
     def encode_raw(self, text: str, special: bool = False, limit: int | None = None) -> list[int]:
-        return self._encoder.encode_prompt(text, self._raw)
+        """With BOS if the tokenizer adds it. Only with ``special`` can the text hold markers."""
+        _check_texts([text])
+        if not special:
+            return self._encoder.encode(self._raw.around(text), limit)
+        ids, start = self._encoder.encode(self._markers.split(text), limit), self.start_tokens
+        return start * (ids[: len(start)] != start) + ids + self._raw.ids_after
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], limit: int | None = None
-    ) -> list[int]:
-        if self._chat is None or [message["role"] for message in messages] != ["user"]:
-            raise ValueError("the chat template serves only one message, the user's")
-        return self._encoder.encode_prompt(messages[0]["content"], self._chat)
+    def encode_chat(self, messages: Messages, limit: int | None = None) -> list[int]:
+        """The ids of a conversation, up to where the model's answer starts."""
+        check_fits(len(messages), limit)
+        _check_messages(messages)
+        if self._template:
+            return self._encoder.encode(self._markers.split(self._template.render(messages)), limit)
+        if not self._one_message:
+            raise ValueError("the model has no chat template, so it can only continue a raw text")
+        if [message["role"] for message in messages] != ["user"]:
+            raise ValueError(
+                "this program takes one user message; for a conversation, export the model again"
+            )
+        return self._encoder.encode(self._one_message.around(messages[0]["content"]), limit)
 
     def stream(self) -> TextStream:
-        return TextStream(self._encoder)
+        return TextStream(self._texts)
 
     def constants(self) -> dict[str, Any]:
         """The constant methods of a .pte. Says on stderr what C++ can't serve."""
+        source = self._template and self._template.source
+        config = json.dumps({"named_tokens": self._named_tokens, "chat_template": source})
         constants = {
             methods.TOKENIZER_JSON: pack_tables([zlib.compress(self._definition.encode())]),
+            methods.TOKENIZER_CONFIG: pack_tables([zlib.compress(config.encode())]),
             methods.RAW_TEMPLATE: self._raw.pack(),
         }
-        if self._chat:
-            constants[methods.CHAT_TEMPLATE] = self._chat.pack()
         try:
-            constants[methods.TOKENIZER_TABLES] = tokenizer_tables(self._definition)
+            constants[methods.TOKENIZER_TABLES] = tokenizer_tables(self._definition, self._markers)
         except ValueError as error:
-            print(
-                f"opkiln: opkiln-run will take only ids, as it can't run the tokenizer: {error}",
-                file=sys.stderr,
-            )
+            _say(f"opkiln-run will take only ids, as it can't run the tokenizer: {error}")
+            return constants
+        constants[methods.MARKERS] = self._markers.pack()
+        if self._template:
+            constants[methods.CHAT_PIECES], gaps = compile_template(self._template)
+            if gaps:
+                _say(f"with this chat template, opkiln-run will refuse {'; '.join(gaps)}")
         return constants
+
+
+def _say(message: str) -> None:
+    print(f"opkiln: {message}", file=sys.stderr)
+
+
+def _check_messages(messages: Messages) -> None:
+    if not messages:
+        raise ValueError("the conversation has no message")
+    for at, message in enumerate(messages):
+        fields = message if isinstance(message, Mapping) else {}
+        if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
+            raise ValueError(f'message {at} must have a "role" and a "content" that are text')
+        # Templates print it, so it must not be able to hold a marker.
+        if not re.fullmatch(r"\w+", fields["role"], re.ASCII):
+            raise ValueError(f"the role of message {at} must be a word, got {fields['role']!r:.80}")
+    _check_texts(message["content"] for message in messages)
+
+
+def _check_texts(texts: Iterable[str]) -> None:
+    try:
+        size = sum(len(text[: MAX_PROMPT_BYTES + 1].encode()) for text in texts)
+    except UnicodeEncodeError:
+        raise ValueError("the prompt is not valid UTF-8") from None
+    if size > MAX_PROMPT_BYTES:
+        raise ValueError(f"the prompt must be at most {MAX_PROMPT_BYTES} bytes")

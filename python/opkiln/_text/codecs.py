@@ -1,29 +1,42 @@
 """Makes the codec of a checkpoint, a model or a program. Each gives None for no tokenizer."""
 
+import json
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents
-from opkiln._checkpoints.tokenizer import find_tokenizer
+from opkiln._checkpoints.source import locate
+from opkiln._checkpoints.tokenizer import TokenizerSpec, read_tokenizer, spec_of, tokenizer_files
 from opkiln._text import methods
-from opkiln._text.codec import Codec, tokenizer_json
+from opkiln._text.codec import Codec
 from opkiln._text.compile.tables import unpack_tables
-from opkiln._text.template import Template, chat_template, raw_template
+from opkiln._text.frame import Frame
 
 _MAX_TOKENIZER_BYTES = 2**28
 
 
 def codec_of_checkpoint(contents: Contents) -> Codec | None:
-    return _codec_of(find_tokenizer(contents.source or contents.path))
+    source = contents.source or contents.path
+    spec = read_tokenizer(contents.tokenizer_files, source, contents.config.values)
+    return Codec(spec) if spec else None
 
 
 def codec_of_model(model: Any, tokenizer: Any = None) -> Codec | None:
     """That of a transformers ``tokenizer``, or of the checkpoint that the model came from."""
-    if tokenizer is None and model.name_or_path:
-        tokenizer = find_tokenizer(model.name_or_path)
-    return _codec_of(tokenizer)
+    if tokenizer is not None:
+        return Codec(spec_of(tokenizer))
+    if not model.name_or_path:
+        return None
+    try:
+        source = locate(model.name_or_path, weights=False)
+    except FileNotFoundError:
+        return None
+    spec = read_tokenizer(tokenizer_files(source), source, model.config.to_dict())
+    return Codec(spec) if spec else None
 
 
 def codec_of_program(read_constant: Callable[[str], Any], path: PathLike) -> Codec | None:
@@ -33,23 +46,19 @@ def codec_of_program(read_constant: Callable[[str], Any], path: PathLike) -> Cod
         packed = read_constant(method)
         try:
             return None if packed is None else read(packed)
-        except (ValueError, zlib.error) as error:
+        except Exception as error:  # The tokenizers package raises plain Exception.
             raise ValueError(f"{path}: {method} is damaged: {error}") from None
 
-    if (definition := unpack(methods.TOKENIZER_JSON, _definition_of)) is None:
-        return None
-    raw = unpack(methods.RAW_TEMPLATE, Template.unpack)
-    return Codec(definition, raw, unpack(methods.CHAT_TEMPLATE, Template.unpack), [])
-
-
-def _definition_of(packed: Any) -> str:
-    (compressed,) = unpack_tables(packed)
-    return zlib.decompressobj().decompress(compressed, _MAX_TOKENIZER_BYTES).decode()
-
-
-def _codec_of(tokenizer: Any) -> Codec | None:
+    tokenizer = unpack(methods.TOKENIZER_JSON, lambda it: Tokenizer.from_str(_text_of(it)))
     if tokenizer is None:
         return None
-    stops = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    templates = raw_template(tokenizer), chat_template(tokenizer)
-    return Codec(tokenizer_json(tokenizer), *templates, stops)
+    spec = unpack(
+        methods.TOKENIZER_CONFIG, lambda it: TokenizerSpec(tokenizer, **json.loads(_text_of(it)))
+    )
+    one_message = unpack(methods.CHAT_TEMPLATE, Frame.unpack)
+    return Codec(spec or TokenizerSpec(tokenizer, {}, None), one_message)
+
+
+def _text_of(packed: Any) -> str:
+    (compressed,) = unpack_tables(packed)
+    return zlib.decompressobj().decompress(compressed, _MAX_TOKENIZER_BYTES).decode()

@@ -12,7 +12,10 @@ STOP_TOKENS = "opkiln_stop_tokens"
 TOKENIZER_JSON = "opkiln_tokenizer_json"
 TOKENIZER_TABLES = "opkiln_tokenizer"
 RAW_TEMPLATE = "opkiln_raw_template"
-CHAT_TEMPLATE = "opkiln_chat_template"
+TOKENIZER_CONFIG = "opkiln_tokenizer_config"
+MARKERS = "opkiln_markers"
+CHAT_PIECES = "opkiln_chat_pieces"
+CHAT_TEMPLATE = "opkiln_chat_template"  # Text format 1 has this in place of the last three.
 STOP_STRINGS = "opkiln_stop_strings"  # The model's own, beside those that a user gives.
 # Before the name of each field of Penalties that is not idle, as in opkiln_repetition_penalty.
 PENALTY_PREFIX = "opkiln_"

@@ -1,107 +1,74 @@
-"""What surrounds a prompt, rendered once so that a program needs no Jinja."""
+"""A chat template, rendered by transformers, with the messages' text kept apart from its own."""
 
-import dataclasses
-from typing import Any, Self
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import torch
+from tokenizers import Tokenizer
 
-from opkiln._text.compile.tables import numbers_of, pack_tables, unpack_tables
+from opkiln._text.markers import Markers
 
-_PLACEHOLDER = "OpkilnPromptPlaceholder"
+Messages = Sequence[Mapping[str, Any]]
 
-
-@dataclasses.dataclass(frozen=True)
-class Template:
-    """A prompt's tokens are ``ids_before``, those of its text in context, and ``ids_after``.
-
-    The text next to the prompt stays text, because it can merge with the prompt's first and last
-    characters. Special tokens come only from the ids.
-    """
-
-    ids_before: list[int]
-    ids_after: list[int]
-    text_before: str = ""
-    text_after: str = ""
-    # SentencePiece puts a space before the very start of a text, but not after a special token.
-    starts_text: bool = True
-    trims_start: bool = False
-    trims_end: bool = False
-
-    def text_around(self, prompt: str) -> str:
-        prompt = prompt.lstrip() if self.trims_start else prompt
-        prompt = prompt.rstrip() if self.trims_end else prompt
-        return self.text_before + prompt + self.text_after
-
-    def pack(self) -> torch.Tensor:
-        texts = (self.text_before.encode(), self.text_after.encode())
-        flags = (self.starts_text, self.trims_start, self.trims_end)
-        return pack_tables([self.ids_before, self.ids_after, *texts, flags])
-
-    @classmethod
-    def unpack(cls, packed: torch.Tensor) -> Self:
-        ids_before, ids_after, text_before, text_after, flags = unpack_tables(packed)
-        return cls(
-            numbers_of(ids_before),
-            numbers_of(ids_after),
-            text_before.decode(),
-            text_after.decode(),
-            *map(bool, numbers_of(flags)),
-        )
+# It hides transformers' function of that name. Jinja drops the newline.
+_DATES_FROM_TABLE = "{% macro strftime_now(format) %}{{ '' + dates[format] }}{% endmacro %}\n"
 
 
-def raw_template(tokenizer: Any) -> Template:
-    """Only what the tokenizer adds to any text, such as a first token."""
-    encoding = tokenizer.backend_tokenizer.encode("a")
-    of_text = [index for index, owner in enumerate(encoding.sequence_ids) if owner is not None]
-    if not of_text:
-        return Template(encoding.ids, [])
-    return Template(encoding.ids[: of_text[0]], encoding.ids[of_text[-1] + 1 :])
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self.source, self._named_tokens = source, named_tokens
+        turns = self._samples(["system", "user"], ["user", "assistant", "user"], prompts=False)
+        # A template may put a marker together from a role's name.
+        others = self._samples(["user"], ["user", "assistant", "tool"], prompts=True)
+        ends = [named_tokens.get(name, "") for name in ("bos_token", "eos_token")]
+        self.markers = Markers(tokenizer, source + turns + others, turns, ends)
 
+    def render(self, messages: Messages, dates: Mapping[str, str] | None = None) -> str:
+        """The text for ``Markers.split``, up to where the answer starts.
 
-def chat_template(tokenizer: Any) -> Template | None:
-    """One turn of the user's, up to where the answer starts. None if the model has no template."""
-    if not tokenizer.chat_template:
-        return None
-    before, after = _render(tokenizer, _PLACEHOLDER)
-    padded_before, padded_after = _render(tokenizer, f" {_PLACEHOLDER} ")
+        Args:
+            dates: the text for each format of a date, in place of today's.
+        """
+        hidden = [{**self._hide(it, it["role"]), "role": it["role"]} for it in messages]
+        text = self._render(hidden, dates)
+        if hidden == messages or any(
+            self.markers.are_in(str(given)) and given != kept
+            for given, kept in zip(messages, hidden, strict=True)
+        ):
+            return text
+        # The template may look for something that was hidden, and is no marker.
+        plain = self._render(messages, dates)
+        return text if self.markers.reveal(text) == plain else plain
 
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
-    whole = before + _PLACEHOLDER + after
-    encoding = tokenizer.backend_tokenizer.encode(whole, add_special_tokens=False)
-    ids, offsets = encoding.ids, encoding.offsets
-    marks = [i for i, token in enumerate(ids) if token in added and added[token].special]
-    last = max((i for i in marks if offsets[i][1] <= len(before)), default=None)
-    first = min((i for i in marks if offsets[i][0] >= len(whole) - len(after)), default=None)
+    def _hide(self, value: Any, role: str) -> Any:
+        """Reaches each text of a message, such as those in its tool calls."""
+        if isinstance(value, Mapping):
+            return {key: self._hide(it, role) for key, it in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide(it, role) for it in value]
+        return self.markers.hide(value, role) if isinstance(value, str) else value
 
-    # An added token may swallow the white space beside it.
-    swallows_start = last is not None and added[ids[last]].rstrip
-    swallows_end = first is not None and added[ids[first]].lstrip
-    text_before = before[0 if last is None else offsets[last][1] :]
-    text_after = whole[len(whole) - len(after) : None if first is None else offsets[first][0]]
-    text_before = text_before.lstrip() if swallows_start else text_before
-    text_after = text_after.rstrip() if swallows_end else text_after
-    return Template(
-        ids_before=[] if last is None else ids[: last + 1],
-        ids_after=[] if first is None else ids[first:],
-        text_before=text_before,
-        text_after=text_after,
-        starts_text=last is None,
-        trims_start=padded_before == before or (swallows_start and not text_before),
-        trims_end=padded_after == after or (swallows_end and not text_after),
-    )
+    def _render(
+        self, messages: Messages, dates: Mapping[str, str] | None, prompts: bool = True
+    ) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
 
+        variables: dict[str, Any] = {**self._named_tokens, **({"dates": dates} if dates else {})}
+        try:
+            (text,), _ = render_jinja_template(
+                [[dict(message) for message in messages]],
+                chat_template=_DATES_FROM_TABLE * bool(dates) + self.source,
+                add_generation_prompt=prompts,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ValueError(f"the chat template fails on this conversation: {error}") from error
+        return str(text)
 
-def _render(tokenizer: Any, content: str) -> tuple[str, str]:
-    """The text before the placeholder, and after it."""
-    from jinja2 import TemplateError
-
-    try:
-        text = tokenizer.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-        )
-    except TemplateError as error:
-        raise ValueError(f"the chat template fails on one message: {error}") from error
-    if text.count(_PLACEHOLDER) != 1:
-        raise ValueError("the chat template does not show the user's message exactly once")
-    before, _, after = text.partition(_PLACEHOLDER)
-    return before, after
+    def _samples(self, *conversations: list[str], prompts: bool) -> str:
+        """The text of those that it accepts, each given by its roles."""
+        text = ""
+        for roles in conversations:
+            with contextlib.suppress(ValueError):
+                text += self._render([{"role": it, "content": "0"} for it in roles], None, prompts)
+        return text

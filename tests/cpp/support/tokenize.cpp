@@ -1,42 +1,62 @@
-// opkiln-run's tokenizer by itself, for tests/python/test_tokenizer.py.
+// The C++ codec by itself, for tests/python/text_support.py.
 //
-//   tokenize TOKENIZER_TABLES TEMPLATE_TABLES < prompts
+//   tokenize FOLDER LIMIT < requests
 //
-// Each prompt ends with the byte 0xFF. So does each answer: its ids, a newline, and their text.
+// FOLDER has a file for each constant method. A request is "raw" or "special" and a text, or "chat"
+// and each message's role and content. The byte 0xFE ends each of those, and 0xFF the request.
+// 0xFF also ends each answer: ids, a newline and their text, or "!" and an error.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <list>
+#include <sstream>
 #include <stdexcept>
 
-#include "text/tokenizer.h"
+#include "text/codec.h"
 
 namespace opkiln::text {
 namespace {
 
+constexpr char kFieldEnd = '\xFE';
 constexpr char kEnd = '\xFF';
 
-std::vector<int32_t> read_words(const char* path) {
-  std::vector<int32_t> words(std::filesystem::file_size(path) / sizeof(int32_t));
-  std::ifstream(path, std::ios::binary)
-      .read(reinterpret_cast<char*>(words.data()), words.size() * sizeof(int32_t));
-  return words;
+Tokens encode(const Codec& codec, const std::string& request, int64_t limit) {
+  std::istringstream fields(request);
+  const auto next = [&] {
+    std::string field;
+    std::getline(fields, field, kFieldEnd);
+    return field;
+  };
+  if (const std::string kind = next(); kind != "chat") {
+    return codec.encode_raw(next(), kind == "special", limit);
+  }
+  std::vector<Message> messages;
+  while (fields.peek() != EOF) messages.push_back({next(), next()});
+  return codec.encode_chat(messages, limit);
 }
 
-void answer_prompts(const char* tokenizer_path, const char* template_path) {
-  const std::vector<int32_t> vocabulary = read_words(tokenizer_path);
-  const std::vector<int32_t> surroundings = read_words(template_path);
-  const Tokenizer tokenizer(Tables({vocabulary.data(), vocabulary.size()}));
-  const Template around(Tables({surroundings.data(), surroundings.size()}));
-  for (std::string prompt; std::getline(std::cin, prompt, kEnd);) {
-    const std::optional<std::u32string> characters = from_utf8(prompt);
-    if (!characters) throw std::runtime_error("a prompt is not valid UTF-8");
-    Utf8Stream stream;
-    std::string text;
-    for (const int64_t token : around.encode(*characters, tokenizer)) {
-      std::cout << token << ' ';
-      text += stream.push(tokenizer.bytes_of(token));
+void answer_requests(const std::filesystem::path& folder, int64_t limit) {
+  std::list<std::vector<int32_t>> constants;
+  const Codec codec([&](const char* method) -> std::optional<Numbers> {
+    if (!std::filesystem::exists(folder / method)) return std::nullopt;
+    const size_t size = std::filesystem::file_size(folder / method);
+    std::vector<int32_t>& words = constants.emplace_back(size / sizeof(int32_t));
+    std::ifstream(folder / method, std::ios::binary)
+        .read(reinterpret_cast<char*>(words.data()), words.size() * sizeof(int32_t));
+    return Numbers(words.data(), words.size());
+  });
+  for (std::string request; std::getline(std::cin, request, kEnd); std::cout << kEnd) {
+    try {
+      Utf8Stream stream;
+      std::string text;
+      for (const int64_t token : encode(codec, request, limit)) {
+        std::cout << token << ' ';
+        text += stream.push(codec.bytes_of(token));
+      }
+      std::cout << '\n' << text << stream.finish();
+    } catch (const std::runtime_error& error) {
+      std::cout << '!' << error.what();
     }
-    std::cout << '\n' << text << stream.finish() << kEnd;
   }
 }
 
@@ -44,9 +64,10 @@ void answer_prompts(const char* tokenizer_path, const char* template_path) {
 }  // namespace opkiln::text
 
 int main(int argc, char** argv) {
+  std::ios::sync_with_stdio(false);
   try {
-    if (argc != 3) throw std::runtime_error("usage: tokenize TOKENIZER TEMPLATE < prompts");
-    opkiln::text::answer_prompts(argv[1], argv[2]);
+    if (argc != 3) throw std::runtime_error("usage: tokenize FOLDER LIMIT < requests");
+    opkiln::text::answer_requests(argv[1], std::stoll(argv[2]));
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

@@ -1,13 +1,18 @@
-"""The GGUF container: its metadata, and its tensors a few rows at a time."""
+"""The GGUF container: its metadata, and its tensors a few rows at a time.
+
+The gguf package's reader trusts every count, and takes seconds and gigabytes for a vocabulary.
+"""
 
 import dataclasses
+import math
+import os
 import re
 import struct
+import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
-import numpy as np
 import torch
 
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
@@ -19,50 +24,83 @@ FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 # Real files have under 100 keys, 2,000 tensors and a million merges.
 _MAX_ENTRIES = 2**16
 _MAX_ARRAY = 2**24
+_MAX_STRING = 2**28
+_MAX_DIMENSIONS = 4
+# By gguf.GGUFValueType, struct's letter for each type of number.
+_LETTERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
-class _Reader(gguf.GGUFReader):
-    """The package's reader trusts every count, and takes seconds and gigabytes for a vocabulary."""
+class _Header:
+    """Reads the values of a header in turn. A damaged one is a ValueError or a struct.error."""
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        end = int(offset) + np.dtype(dtype).itemsize * int(count)
-        if not 0 <= offset <= end <= len(self.data):
-            raise ValueError(f"its header calls for {end} bytes, but it has {len(self.data)}")
-        return super()._get(offset, dtype, count, override_order)
+    def __init__(self, file: BinaryIO) -> None:
+        self._read = file.read
 
-    def _build_fields(self, offs: int, count: int) -> int:
-        if self.endianess != gguf.GGUFEndian.LITTLE:
-            raise ValueError("it is big-endian")
-        if (most := int(self._get(8, np.uint64, 2).max())) > _MAX_ENTRIES:
-            raise ValueError(f"its header claims {most} entries; the limit is {_MAX_ENTRIES}")
-        return super()._build_fields(offs, count)
+    def numbers(self, letter: str, count: int) -> list[Any]:
+        layout = f"<{count}{letter}"
+        return list(struct.unpack(layout, self._read(struct.calcsize(layout))))
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type != gguf.GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
-        count = int(self._get(orig_offs + 4, np.uint64)[0])
-        if count > _MAX_ARRAY:
-            raise ValueError(f"its header claims an array of {count}; the limit is {_MAX_ARRAY}")
-        # No model's config needs an array's items, so they are stepped over.
-        end = orig_offs + 12
+    def count(self, most: int, letter: str = "Q") -> int:
+        (count,) = self.numbers(letter, 1)
+        if count > most:
+            raise ValueError(f"its header has a count of {count}; the limit is {most}")
+        return int(count)
+
+    def strings(self, count: int) -> list[str]:
+        strings, read, unpack = [], self._read, struct.Struct("<Q").unpack
+        for _ in range(count):
+            (size,) = unpack(read(8))
+            if size > _MAX_STRING:
+                raise ValueError(f"its header has a text of {size} bytes")
+            strings.append(read(size).decode(errors="replace"))
+        return strings
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I", 1)
+        if kind != gguf.GGUFValueType.ARRAY:
+            return self._values(kind, 1)[0]
+        return self._values(self.numbers("I", 1)[0], self.count(_MAX_ARRAY))
+
+    def _values(self, kind: int, count: int) -> list[Any]:
         if kind == gguf.GGUFValueType.STRING:
-            data = self.data.data
-            for _ in range(count):
-                end += 8 + struct.unpack_from("<Q", data, end)[0]
-        else:
-            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
-        return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY, kind]
+            return self.strings(count)
+        if kind not in _LETTERS:
+            raise ValueError(f"its header has a value of type {kind}")
+        return self.numbers(_LETTERS[kind], count)
+
+
+class _File:
+    """One file, which stays open while a tensor refers to it, whatever becomes of its name."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise CheckpointError(path, "this file of the checkpoint is missing")
+        self.path, self.stream = path, path.open("rb")
+        weakref.finalize(self, self.stream.close)
+        self._status = os.fstat(self.stream.fileno())
+        self.size = self._status.st_size
+
+    def read(self, start: int, size: int) -> torch.Tensor:
+        data = torch.empty(size, dtype=torch.uint8)
+        self.stream.seek(start)
+        is_whole = self.stream.readinto(data.numpy().data) == size
+        if not is_whole or os.fstat(self.stream.fileno()).st_mtime_ns != self._status.st_mtime_ns:
+            raise CheckpointError(self.path, "it changed while it was being read")
+        return data
 
 
 @dataclasses.dataclass(frozen=True)
 class GgufTensor:
-    path: Path
+    file: _File
     start: int
     row_bytes: int
     shape: tuple[int, ...]
     type_name: str
     row_order: torch.Tensor | None = None  # For each row that is read, the file's row.
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def dtype(self) -> torch.dtype:
@@ -80,35 +118,68 @@ class GgufTensor:
         return join_rows([pack(self._bytes(rows).unflatten(1, (-1, size))) for rows in blocks])
 
     def _bytes(self, rows: slice) -> torch.Tensor:
-        # A copy from a fresh map, whose pages leave memory at once.
-        mapped = np.memmap(self.path, np.uint8, "r", self.start, (self.shape[0], self.row_bytes))
-        chosen = rows if self.row_order is None else self.row_order[rows].numpy()
-        return torch.from_numpy(np.array(mapped[chosen]))
+        # The builder may have made meta the default device.
+        with torch.device("cpu"):
+            order = torch.arange(self.shape[0]) if self.row_order is None else self.row_order
+            first, last = map(int, order[rows].aminmax())
+            size = (last + 1 - first) * self.row_bytes
+            span = self.file.read(self.start + first * self.row_bytes, size)
+        span = span.view(-1, self.row_bytes)
+        return span if self.row_order is None else span[order[rows] - first]
+
+
+def _read_header(file: _File) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+    header = _Header(file.stream)
+    if file.stream.read(4) != b"GGUF":
+        raise ValueError("it does not start with GGUF")
+    if (version := header.numbers("I", 1)[0]) not in (2, 3):
+        raise ValueError("it is big-endian" if version >> 24 else f"its version is {version}")
+    tensor_count, key_count = header.count(_MAX_ENTRIES), header.count(_MAX_ENTRIES)
+    metadata = {header.strings(1)[0]: header.value() for _ in range(key_count)}
+    entries = {
+        header.strings(1)[0]: (
+            header.numbers("Q", header.count(_MAX_DIMENSIONS, "I"))[::-1],
+            header.numbers("I", 1)[0],
+            header.numbers("Q", 1)[0],
+        )
+        for _ in range(tensor_count)
+    }
+    if (len(metadata), len(entries)) != (key_count, tensor_count):
+        raise ValueError("its header has a name twice")
+    alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1:
+        raise ValueError(f"its alignment is {alignment!r:.80}")
+    data_start = -(-file.stream.tell() // alignment) * alignment
+    tensors = {
+        name: _tensor(file, name, tuple(shape), kind, data_start + offset)
+        for name, (shape, kind, offset) in entries.items()
+    }
+    return metadata, tensors
+
+
+def _tensor(file: _File, name: str, shape: tuple[int, ...], number: int, start: int) -> GgufTensor:
+    kind = next((it.name for it in gguf.GGMLQuantizationType if it == number), f"type {number}")
+    if kind not in FLOAT_TYPES and kind not in BLOCK_TYPES:
+        known = ", ".join([*BLOCK_TYPES, *FLOAT_TYPES])
+        raise CheckpointError(
+            file.path, f"{name} is {kind}, which opkiln can't import (it reads: {known})"
+        )
+    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    if not shape or 0 in shape or shape[-1] % block != 0:
+        raise CheckpointError(file.path, f"{name} is {kind}, and can't have shape {list(shape)}")
+    size = math.prod(shape) // block * block_bytes
+    if start + size > file.size:
+        raise ValueError(f"its header calls for {start + size} bytes, but it has {file.size}")
+    return GgufTensor(file, start, size // shape[0], shape, kind)
 
 
 def _read_one(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
-    if not path.is_file():
-        raise CheckpointError(path, "this file of the checkpoint is missing")
     try:
-        with np.errstate(over="raise"):
-            reader = _Reader(path)
-        scalars = (f for f in reader.fields.values() if f.types[0] != gguf.GGUFValueType.ARRAY)
-        metadata = {field.name: field.contents() for field in scalars}
-    except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
+        metadata, tensors = _read_header(_File(path))
+    except CheckpointError:
+        raise
+    except (ValueError, struct.error) as error:
         raise CheckpointError(path, f"it is truncated or not a GGUF file: {error}") from None
-    tensors = {}
-    for tensor in reader.tensors:
-        kind = tensor.tensor_type.name
-        shape = tuple(reversed(tensor.shape.tolist()))
-        if kind not in FLOAT_TYPES and kind not in BLOCK_TYPES:
-            known = ", ".join([*BLOCK_TYPES, *FLOAT_TYPES])
-            raise CheckpointError(
-                path, f"{tensor.name} is {kind}, which opkiln can't import (it reads: {known})"
-            )
-        if not shape or 0 in shape:
-            raise CheckpointError(path, f"{tensor.name} is empty")
-        row_bytes = tensor.n_bytes // shape[0]
-        tensors[tensor.name] = GgufTensor(path, tensor.data_offset, row_bytes, shape, kind)
     return Settings(metadata, path), tensors
 
 
@@ -122,10 +193,17 @@ def parts_of(name: str) -> list[str]:
 
 
 def read_file(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
-    first, *others = (path.with_name(name) for name in parts_of(path.name))
-    metadata, tensors = _read_one(first)
-    if (count := metadata.get("split.count", int, 0)) > len(others) + 1:
-        raise metadata.error(f"it is one of {count} parts, which must keep their numbered names")
-    for other in others:
-        tensors |= _read_one(other)[1]
+    """The metadata and the tensors of a model, from all its parts if it is split."""
+    parts = [_read_one(path.with_name(name)) for name in parts_of(path.name)]
+    tensors: dict[str, GgufTensor] = {}
+    for number, (keys, own) in enumerate(parts):
+        count = keys.get("split.count", int, 0) or len(parts)
+        if (keys.get("split.no", int, number), count) != (number, len(parts)):
+            raise keys.error(f"it is one of {count} parts, which must keep their numbered names")
+        if twice := own.keys() & tensors.keys():
+            raise keys.error(f"it holds {min(twice)}, as an earlier part does")
+        tensors |= own
+    metadata = parts[0][0]
+    if (count := metadata.get("split.tensors.count", int, 0)) not in (0, len(tensors)):
+        raise metadata.error(f"its parts hold {len(tensors)} tensors, and should hold {count}")
     return metadata, tensors

@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import normalizers, pre_tokenizers
 
 from opkiln._text.compile.patterns import CharacterClass, Patterns, all_characters, class_of
+from opkiln._text.stream import BYTE_CHARACTERS
 
 Step = list[int]
 
@@ -27,12 +28,6 @@ class _Op(enum.IntEnum):
     REPLACE = 3  # The length of the old text, the old text, the new one.
     SPLIT = 4  # A behavior, whether matches and the rest swap roles, a pattern.
     TO_BYTES = 5  # The character that stands for each byte.
-
-
-def byte_characters() -> list[int]:
-    """GPT-2's: a printable byte stands for itself, and the others take the codes from 256."""
-    spare = iter(range(256, 512))
-    return [b if chr(b).isprintable() and b != ord(" ") else next(spare) for b in range(256)]
 
 
 def steps_of(part: dict[str, Any] | None, patterns: Patterns) -> Iterator[Step]:
@@ -60,7 +55,7 @@ def steps_of(part: dict[str, Any] | None, patterns: Patterns) -> Iterator[Step]:
                 yield [_Op.ENSURE_PREFIX, ord(" "), False]
             if part.get("use_regex"):
                 yield _split(patterns.regex(_GPT2_WORDS), "Isolated")
-            yield [_Op.TO_BYTES, *byte_characters()]
+            yield [_Op.TO_BYTES, *BYTE_CHARACTERS]
         case {"type": "Split", "pattern": {"Regex": source}}:
             yield _split(patterns.regex(source), part["behavior"], part["invert"])
         case {"type": "Split", "pattern": {"String": text}} if text:

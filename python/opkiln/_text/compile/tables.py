@@ -23,6 +23,11 @@ def pack_tables(tables: Iterable[Table]) -> torch.Tensor:
     return torch.frombuffer(body, dtype=torch.int32)
 
 
+def rows_table(rows: Iterable[Sequence[int]]) -> Table:
+    """Each row is its length, then its numbers."""
+    return [number for row in rows for number in (len(row), *row)]
+
+
 def unpack_tables(packed: torch.Tensor) -> list[bytes]:
     data = packed.numpy().tobytes()
     if data[:4] != zlib.adler32(data[4:]).to_bytes(4, "little"):
