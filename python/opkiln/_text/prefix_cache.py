@@ -15,6 +15,9 @@ class PrefixCache:
         self._caches = [Cache()]
         self._tokens: list[int] = []
         self._last_text: list[int] | None = None
+        # One token alone is rounded otherwise than within a prompt. With these, a request that is
+        # repeated draws the same tokens.
+        self._after_prompt: tuple[int, torch.Tensor] | None = None
         self._lock = threading.Lock()
 
     def logits_after(self, text: list[int], last: int = 1) -> tuple[torch.Tensor, int]:
@@ -23,13 +26,23 @@ class PrefixCache:
         A list that is passed again may only have grown, so it is not compared again.
         """
         with self._lock:
-            kept = len(self._tokens) if text is self._last_text else self._shared_with(text)
-            kept = 0 if self._is_rotated_otherwise(len(text)) else min(kept, len(text) - last)
+            is_prompt = text is not self._last_text
+            kept = self._shared_with(text) if is_prompt else len(self._tokens)
+            kept = 0 if self._is_rotated_otherwise(len(text)) else kept
+            known = self._after_prompt
+            if known is not None and last == 1 and known[0] == kept == len(text):
+                del self._tokens[kept:]
+                self._last_text = text
+                return known[1].clone(), kept
+            kept = min(kept, len(text) - last)
             # If the step is interrupted, what it overwrote is not trusted.
             del self._tokens[kept:]
             self._last_text, new = text, text[kept:]
+            self._after_prompt = None if is_prompt else known
             logits = self._decoder.step(Batch.of(new, kept, last), self._caches)
             self._tokens += new
+            if is_prompt and last == 1:
+                self._after_prompt = len(text), logits.clone()
             return logits, kept
 
     def _shared_with(self, text: list[int]) -> int:
