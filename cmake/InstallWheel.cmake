@@ -15,7 +15,8 @@ foreach(library runtime threadpool kernels_optimized kernels_quantized backend_x
   endif()
 endforeach()
 
-foreach(library opkiln_ops opkiln_bench_ops opkiln_torch opkiln_executorch opkiln_run_main)
+foreach(library opkiln_ops opkiln_bench_ops opkiln_torch opkiln_executorch opkiln_text
+    opkiln_run_main)
   if(TARGET ${library})
     set_target_properties(${library} PROPERTIES
       INSTALL_RPATH "${origin};${origin}/../../executorch/lib")

@@ -2,12 +2,9 @@ if(NOT TARGET executorch::runtime)
   message(FATAL_ERROR "opkiln-run links ExecuTorch's wheel; configure with -DOPKILN_RUNNER=OFF.")
 endif()
 
-add_library(opkiln_run_objects OBJECT inputs.cpp memory.cpp npy.cpp op_libraries.cpp options.cpp
-  profiler.cpp program.cpp run.cpp text/generate.cpp text/model.cpp text/report.cpp text/sampler.cpp)
-target_include_directories(opkiln_run_objects PRIVATE . "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(opkiln_run_objects PUBLIC opkiln_tokenizer
-  opkiln::executorch executorch::kernels_optimized executorch::kernels_quantized
-  executorch::backend_xnnpack ${CMAKE_DL_LIBS})
+add_library(opkiln_run_objects OBJECT generate.cpp npy.cpp op_libraries.cpp options.cpp output.cpp
+  profiler.cpp report.cpp run.cpp tensors.cpp)
+target_link_libraries(opkiln_run_objects PUBLIC opkiln_session ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   # ExecuTorch is optional in a pip install, so a launcher opens the real program and can say

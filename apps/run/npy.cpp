@@ -1,7 +1,5 @@
 #include "npy.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
@@ -12,10 +10,14 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "output.h"
+#include "runtimes/executorch/program/value.h"
+
 namespace opkiln::run {
 namespace {
 
 namespace fs = std::filesystem;
+using executorch_runtime::describe_shape;
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr uint32_t kMaxHeaderBytes = 65535;
@@ -133,12 +135,6 @@ std::string make_header(DType dtype, const std::vector<int64_t>& shape) {
 
 }  // namespace
 
-std::string describe_shape(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
-
 Array read_npy(const std::string& path) {
   try {
     return read_array(path);
@@ -154,20 +150,8 @@ void write_npy(const std::string& path, DType dtype, const std::vector<int64_t>&
   if (dtype == DType::kOther) throw std::runtime_error(path + ": .npy has no such dtype");
   int64_t bytes = size_of(dtype);
   for (const int64_t size : shape) bytes *= size;
-  std::error_code error;
-  // A pipe, a device or a link must be written through, not replaced.
-  const fs::file_status status = fs::symlink_status(path, error);
-  const bool replaces = !fs::exists(status) || fs::is_regular_file(status);
-  const std::string target = replaces ? path + "." + std::to_string(getpid()) + ".partial" : path;
-  std::ofstream file(target, std::ios::binary);
-  file << make_header(dtype, shape);
-  file.write(static_cast<const char*>(data), bytes);
-  file.close();
-  error.assign(file ? 0 : errno, std::generic_category());
-  if (file && replaces) fs::rename(target, path, error);
-  if (file && !error) return;
-  if (replaces) unlink(target.c_str());
-  throw std::runtime_error("can't write " + path + ": " + error.message());
+  write_output(path, {make_header(dtype, shape),
+                      {static_cast<const char*>(data), static_cast<size_t>(bytes)}});
 }
 
 }  // namespace opkiln::run

@@ -20,10 +20,7 @@ struct Array {
 // These throw std::runtime_error, naming the file.
 Array read_npy(const std::string& path);
 
-// A failure leaves any old file whole.
 void write_npy(const std::string& path, DType dtype, const std::vector<int64_t>& shape,
                const void* data);
-
-std::string describe_shape(const std::vector<int64_t>& shape);
 
 }  // namespace opkiln::run

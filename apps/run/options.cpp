@@ -8,21 +8,32 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "runtimes/executorch/program/program.h"
+
 namespace opkiln::run {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr int kMaxRepeat = 100'000'000;
 constexpr int kMaxNewTokens = 1 << 20;
 
 // Those with no short form.
 enum Flag : uint16_t {
   kProfile = 256,
+  kMmap,
   kTokens,
+  kChat,
+  kSystem,
   kRaw,
+  kSpecial,
   kTemperature,
   kTopP,
+  kTopK,
+  kMinP,
+  kRepetitionPenalty,
+  kPresencePenalty,
+  kFrequencyPenalty,
   kSeed,
+  kStop,
   kIgnoreStop,
   kJson
 };
@@ -45,11 +56,13 @@ int64_t parse_count(const char* flag, const char* text, int64_t most, int64_t le
   throw wrong_value(flag, "from " + std::to_string(least) + " to " + std::to_string(most), text);
 }
 
-// NaN if it is not a finite number.
-double as_real(const char* text) {
+double parse_real(const char* flag, const char* text, const char* expected = "a number",
+                  bool (*is_allowed)(double) = nullptr) {
   char* end = nullptr;
   const double value = std::strtod(text, &end);
-  return end != text && *end == '\0' && std::isfinite(value) ? value : NAN;
+  const bool is_number = end != text && *end == '\0' && std::isfinite(value);
+  if (is_number && (is_allowed == nullptr || is_allowed(value))) return value;
+  throw wrong_value(flag, expected, text);
 }
 
 std::vector<int64_t> parse_tokens(std::string_view text) {
@@ -67,6 +80,51 @@ std::vector<int64_t> parse_tokens(std::string_view text) {
   return tokens;
 }
 
+// Returns false for a flag that is not about how the answer is made.
+bool set_generate_option(GenerateOptions& options, int flag, const char* value) {
+  switch (flag) {
+    case 'n':
+      options.max_new_tokens = parse_count("--max-new-tokens", value, kMaxNewTokens);
+      return true;
+    case kTemperature:
+      options.temperature =
+          parse_real("--temperature", value, "0 or more", [](double x) { return x >= 0; });
+      return true;
+    case kTopP:
+      options.top_p = parse_real("--top-p", value, "above 0 and at most 1",
+                                 [](double x) { return x > 0 && x <= 1; });
+      return true;
+    case kTopK:
+      options.top_k = parse_count("--top-k", value, INT32_MAX, 0);
+      return true;
+    case kMinP:
+      options.min_p =
+          parse_real("--min-p", value, "from 0 to 1", [](double x) { return x >= 0 && x <= 1; });
+      return true;
+    case kRepetitionPenalty:
+      options.repetition_penalty =
+          parse_real("--repetition-penalty", value, "above 0", [](double x) { return x > 0; });
+      return true;
+    case kPresencePenalty:
+      options.presence_penalty = parse_real("--presence-penalty", value);
+      return true;
+    case kFrequencyPenalty:
+      options.frequency_penalty = parse_real("--frequency-penalty", value);
+      return true;
+    case kSeed:
+      options.seed = parse_count("--seed", value, UINT32_MAX, 0);
+      return true;
+    case kStop:
+      if (*value == '\0') throw wrong_value("--stop", "some text", value);
+      options.stop.emplace_back(value);
+      return true;
+    case kIgnoreStop:
+      return options.ignore_stop = true;
+    default:
+      return false;
+  }
+}
+
 // Returns false for a flag that is not about text.
 bool set_text_option(TextOptions& text, int flag, const char* value) {
   switch (flag) {
@@ -76,28 +134,19 @@ bool set_text_option(TextOptions& text, int flag, const char* value) {
     case kTokens:
       text.tokens = parse_tokens(value);
       return true;
-    case 'n':
-      text.max_new_tokens = parse_count("--max-new-tokens", value, kMaxNewTokens);
+    case kSystem:
+      text.system = value;
       return true;
-    case kTemperature:
-      text.temperature = as_real(value);
-      if (*text.temperature >= 0) return true;
-      throw wrong_value("--temperature", "0 or more", value);
-    case kTopP:
-      text.top_p = as_real(value);
-      if (*text.top_p > 0 && *text.top_p <= 1) return true;
-      throw wrong_value("--top-p", "above 0 and at most 1", value);
-    case kSeed:
-      text.seed = parse_count("--seed", value, UINT32_MAX, 0);
-      return true;
+    case kChat:
+      return text.chat = true;
     case kRaw:
       return text.raw = true;
-    case kIgnoreStop:
-      return text.ignore_stop = true;
+    case kSpecial:
+      return text.special = text.raw = true;
     case kJson:
       return text.json = true;
     default:
-      return false;
+      return set_generate_option(text.generate, flag, value);
   }
 }
 
@@ -130,6 +179,8 @@ Runs an ExecuTorch program, with opkiln's ops and the XNNPACK delegate.
 
   -l, --ops LIBRARY        also load these ops: an installed package's name, or a library's path
   -t, --threads N          how many threads to use (default: one for each core)
+      --mmap               map the file in place of reading it. It loads sooner, but overwriting
+                           the file meanwhile changes the weights or kills the run
       --profile            also report the time of each op
   -h, --help               show this text
 
@@ -142,34 +193,53 @@ On tensors:
 To stream text from a model that `opkiln export` wrote:
   -p, --prompt TEXT        the same as PROMPT (default: standard input)
       --tokens 1,2,3       token ids in place of a prompt
+      --chat               hold a conversation: each line of standard input is a turn
+      --system TEXT        a system prompt
       --raw                continue the text, with no chat template
+      --special            the same, and read control tokens in it; otherwise they stay text
   -n, --max-new-tokens N   default: 256
-      --temperature T      default: 0, the likeliest token; with --top-p, 1
+      --temperature T      default: 0, the likeliest token; with one of the next three, 1
       --top-p P            draw only from the likeliest tokens that hold this share
+      --top-k K            draw only from the K likeliest tokens
+      --min-p P            draw only from tokens with this share of the best one's chance
+      --repetition-penalty R, --presence-penalty P, --frequency-penalty F
+                           default: the model's own
       --seed N             default: a random one
+      --stop TEXT          end the answer before this text; may be repeated
       --ignore-stop        go on past the model's stop tokens
-      --json               print one JSON object, with timings, at the end
+      --json               print one JSON object, with timings, after each answer
 )";
 
 Options parse_options(int argc, char** argv) {
-  static const option kFlags[] = {{"ops", required_argument, nullptr, 'l'},
-                                  {"threads", required_argument, nullptr, 't'},
-                                  {"profile", no_argument, nullptr, kProfile},
-                                  {"help", no_argument, nullptr, 'h'},
-                                  {"input", required_argument, nullptr, 'i'},
-                                  {"output", required_argument, nullptr, 'o'},
-                                  {"repeat", required_argument, nullptr, 'r'},
-                                  {"method", required_argument, nullptr, 'm'},
-                                  {"prompt", required_argument, nullptr, 'p'},
-                                  {"tokens", required_argument, nullptr, kTokens},
-                                  {"raw", no_argument, nullptr, kRaw},
-                                  {"max-new-tokens", required_argument, nullptr, 'n'},
-                                  {"temperature", required_argument, nullptr, kTemperature},
-                                  {"top-p", required_argument, nullptr, kTopP},
-                                  {"seed", required_argument, nullptr, kSeed},
-                                  {"ignore-stop", no_argument, nullptr, kIgnoreStop},
-                                  {"json", no_argument, nullptr, kJson},
-                                  {nullptr, 0, nullptr, 0}};
+  static const option kFlags[] = {
+      {"ops", required_argument, nullptr, 'l'},
+      {"threads", required_argument, nullptr, 't'},
+      {"mmap", no_argument, nullptr, kMmap},
+      {"profile", no_argument, nullptr, kProfile},
+      {"help", no_argument, nullptr, 'h'},
+      {"input", required_argument, nullptr, 'i'},
+      {"output", required_argument, nullptr, 'o'},
+      {"repeat", required_argument, nullptr, 'r'},
+      {"method", required_argument, nullptr, 'm'},
+      {"prompt", required_argument, nullptr, 'p'},
+      {"tokens", required_argument, nullptr, kTokens},
+      {"chat", no_argument, nullptr, kChat},
+      {"system", required_argument, nullptr, kSystem},
+      {"special", no_argument, nullptr, kSpecial},
+      {"raw", no_argument, nullptr, kRaw},
+      {"max-new-tokens", required_argument, nullptr, 'n'},
+      {"temperature", required_argument, nullptr, kTemperature},
+      {"top-p", required_argument, nullptr, kTopP},
+      {"seed", required_argument, nullptr, kSeed},
+      {"top-k", required_argument, nullptr, kTopK},
+      {"min-p", required_argument, nullptr, kMinP},
+      {"repetition-penalty", required_argument, nullptr, kRepetitionPenalty},
+      {"presence-penalty", required_argument, nullptr, kPresencePenalty},
+      {"frequency-penalty", required_argument, nullptr, kFrequencyPenalty},
+      {"stop", required_argument, nullptr, kStop},
+      {"ignore-stop", no_argument, nullptr, kIgnoreStop},
+      {"json", no_argument, nullptr, kJson},
+      {nullptr, 0, nullptr, 0}};
   Options options;
   const auto positional = [&](const char* path) {
     (options.program.empty() ? options.program : options.inputs.emplace_back()) = path;
@@ -185,7 +255,10 @@ Options parse_options(int argc, char** argv) {
         options.op_libraries.emplace_back(optarg);
         break;
       case 't':
-        options.threads = parse_count("--threads", optarg, kMaxThreads);
+        options.threads = parse_count("--threads", optarg, executorch_runtime::kMaxThreads);
+        break;
+      case kMmap:
+        options.mmap = true;
         break;
       case kProfile:
         options.profile = true;
@@ -209,6 +282,10 @@ Options parse_options(int argc, char** argv) {
   if (options.program.empty() && !options.help) throw UsageError("name a .pte to run");
   if (options.asks_for_text && options.asks_for_tensors) {
     throw UsageError("the options for text don't go with --input, --output, --repeat or --method");
+  }
+  const TextOptions& text = options.text;
+  if ((text.chat || text.system) && (text.raw || text.tokens)) {
+    throw UsageError("--chat and --system don't go with --raw, --special or --tokens");
   }
   return options;
 }

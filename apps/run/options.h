@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "opkiln/text.h"
+
 namespace opkiln::run {
 
 struct UsageError : std::runtime_error {
@@ -15,12 +17,11 @@ struct UsageError : std::runtime_error {
 struct TextOptions {
   std::optional<std::string> prompt;
   std::optional<std::vector<int64_t>> tokens;
-  int64_t max_new_tokens = 256;
-  std::optional<double> temperature;
-  std::optional<double> top_p;
-  std::optional<uint32_t> seed;
+  std::optional<std::string> system;
+  GenerateOptions generate;
+  bool chat = false;
   bool raw = false;
-  bool ignore_stop = false;
+  bool special = false;
   bool json = false;
 };
 
@@ -32,6 +33,7 @@ struct Options {
   std::vector<std::string> op_libraries;
   int threads = 0;  // 0 leaves the choice to ExecuTorch.
   int repeat = 1;
+  bool mmap = false;
   bool profile = false;
   bool help = false;
   TextOptions text;

@@ -6,9 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "clock.h"
+#include "text/session/clock.h"
 
 namespace opkiln::run {
+
+using text::Clock;
+using text::seconds_since;
 
 struct OpTime {
   std::string op;

@@ -13,9 +13,11 @@ find_package(Threads REQUIRED)
 # Ops with every kind of argument, which the Python tests load too.
 opkiln_add_ops(sample SOURCES support/sample_ops.cpp)
 
-if(TARGET opkiln_tokenizer)
+if(TARGET opkiln-run)
   add_executable(tokenize support/tokenize.cpp)
   target_link_libraries(tokenize PRIVATE opkiln_tokenizer)
+  add_executable(text_app support/text_app.cpp)
+  target_link_libraries(text_app PRIVATE opkiln::text Threads::Threads)
 endif()
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)

@@ -101,6 +101,11 @@ def tutorial(user):
 
 
 @pytest.fixture(scope="session")
+def guide(user, tutorial):
+    return user.follow("apps.md")
+
+
+@pytest.fixture(scope="session")
 def snake_ops(user):
     ignore = shutil.ignore_patterns("build")
     shutil.copytree(ROOT / "examples" / "snake_ops", user.folder / "snake_ops", ignore=ignore)

@@ -82,11 +82,6 @@ def program(user, tutorial, snake_ops):
     user.run("python export_all.py")
 
 
-@pytest.fixture(scope="session")
-def guide(user, tutorial):
-    return user.follow("apps.md")
-
-
 def test_another_order_of_imports_and_executorchs_own_loader(user, program):
     user.write("run_all.py", RUN_IN_EXECUTORCH_ALONE)
     assert FIRST_VALUE in user.run("python run_all.py").splitlines()

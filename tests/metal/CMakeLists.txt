@@ -59,5 +59,5 @@ if(TARGET opkiln_executorch)
     "${runtimes}/executorch/adapter.cpp" "${runtimes}/executorch/needs.cpp")
   target_compile_definitions(executorch_on_emulator PRIVATE OPKILN_EXECUTORCH_METAL)
   target_link_libraries(executorch_on_emulator PRIVATE
-    metal_emulator opkiln_core opkiln_executorch_runtime)
+    metal_emulator opkiln_core opkiln_executorch_runtime opkiln_program_objects)
 endif()

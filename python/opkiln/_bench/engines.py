@@ -10,7 +10,6 @@ import torch
 
 from opkiln._bench.method import Engine, Pass, copies_for, each_of
 from opkiln._executorch.export import export, quiet_dependencies
-from opkiln._executorch.program import load_program
 from opkiln._executorch.threads import set_executorch_threads
 from opkiln._quant.functional import int4mv, linear
 from opkiln._quant.weight import PackedWeight
@@ -82,6 +81,7 @@ def xnnpack(w: torch.Tensor, group_size: int) -> Engine:
     """ExecuTorch's delegate, with int8 activations and 4-bit weights ("8da4w")."""
     set_executorch_threads(torch.get_num_threads())
     with quiet_dependencies():
+        from executorch.runtime import Runtime
         from torchao import quantization as ao
 
     model = torch.nn.Sequential(torch.nn.Linear(w.shape[1], w.shape[0], bias=False))
@@ -98,6 +98,6 @@ def xnnpack(w: torch.Tensor, group_size: int) -> Engine:
         return _rotating(
             "XNNPACK 8da4w",
             w.numel() // 2 + w.numel() // group_size * 2,
-            lambda: load_program(path)._forward,
+            lambda: Runtime.get().load_program(path).load_method("forward"),
             lambda x, method: method.execute([x], clone_outputs=False)[0],
         )

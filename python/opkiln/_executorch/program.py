@@ -1,126 +1,116 @@
-"""Runs a .pte in ExecuTorch's Python runtime."""
+"""Runs a .pte in ExecuTorch, through the loader that opkiln-run uses."""
 
+import array
+import contextlib
+import ctypes
+import os
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from opkiln._base.files import PathLike
-from opkiln._executorch.export import quiet_dependencies
-from opkiln._executorch.needs import explain_missing
-from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
+from opkiln._executorch.needs import register_kernels
+from opkiln._executorch.signature import NAMES_METHOD
+from opkiln._executorch.values import read_values, write_value
 from opkiln._ops import native
-from opkiln._ops.registry import register_with_executorch
 
-# ExecuTorch's numbers for its dtypes.
-_DTYPES = {
-    0: torch.uint8,
-    1: torch.int8,
-    2: torch.int16,
-    3: torch.int32,
-    4: torch.int64,
-    5: torch.float16,
-    6: torch.float32,
-    7: torch.float64,
-    11: torch.bool,
-    15: torch.bfloat16,
-}
+_INPUT_ERRORS = {"type": TypeError, "value": ValueError}
 
 
-class _TensorInput:
-    def __init__(self, name: str, meta: Any, dimensions: str) -> None:
-        self._name = name
-        self._dtype = _DTYPES.get(meta.dtype())
-        self._largest = list(meta.sizes())
-        self._fixed = [letter == "f" for letter in dimensions.ljust(len(self._largest))]
+class _Handle:
+    """Owns the native program, so that a copy of a ``Program`` keeps it alive."""
 
-    def prepare(self, value: Any, path: Path) -> torch.Tensor:
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{path}: {self._name} must be a tensor, got {type(value).__name__}")
-        if self._dtype not in (None, value.dtype):
-            raise TypeError(f"{path}: {self._name} must be {self._dtype}, got {value.dtype}")
-        if not value.is_cpu:
-            raise ValueError(f"{path}: {self._name} must be on the CPU, got {value.device}")
-        bounds = list(zip(self._largest, self._fixed, strict=False))
-        if value.dim() != len(bounds) or any(
-            size > largest or (fixed and size != largest)
-            for size, (largest, fixed) in zip(value.shape, bounds, strict=True)
-        ):
-            shape = ", ".join(f"{'' if fixed else 'at most '}{size}" for size, fixed in bounds)
-            raise ValueError(
-                f"{path}: {self._name} was exported with shape [{shape}], got {list(value.shape)}"
-            )
-        # ExecuTorch would read another memory format as if it were contiguous.
-        return value.detach().contiguous()
+    def __init__(self, address: int) -> None:
+        self._as_parameter_ = address  # What ctypes passes for this object.
+        close = native.executorch_adapter().opkiln_program_close
+        weakref.finalize(self, close, address).atexit = False  # A daemon thread may be in a call.
 
 
 class Program:
-    """A loaded .pte. Calling it runs ``forward`` and returns a list of its outputs."""
+    """A loaded .pte. Calling it runs ``forward``, or ``method``, and returns a list of outputs.
 
-    def __init__(self, path: PathLike) -> None:
-        register_with_executorch()
-        with quiet_dependencies():
-            from executorch.runtime import Runtime, Verification
+    Attributes:
+        method_names: the names of its methods.
+    """
 
+    def __init__(self, path: PathLike, mmap: bool = False) -> None:
+        register_kernels()
+        self._adapter = native.executorch_adapter()
         self._path = Path(path)
-        self._lock = threading.Lock()  # A method's memory serves one call at a time.
-        with self._path.open("rb") as file:
-            if file.read(8)[4:6] != b"ET":
-                raise ValueError(f"{path} is not an ExecuTorch program")
-        try:
-            self._program = Runtime.get().load_program(
-                self._path, verification=Verification.InternalConsistency
-            )
-        except RuntimeError as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}") from None
-        if "forward" not in self._program.method_names:
-            raise ValueError(f"{path} has no method named forward")
-        self._forward = self._load("forward")
-        self._inputs = self._describe_inputs()
+        self._lock = threading.Lock()  # The program's memory serves one call at a time.
+        self._reply = (ctypes.c_int64 * 2)()
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # For Python's own kind of OSError.
+        address, *names = self._ask("open", os.fsencode(path), bool(mmap))
+        self._handle = _Handle(address)
+        self.method_names: tuple[str, ...] = tuple(names)
+        self._traced: dict[str, list[Any]] = {}  # A method's count of inputs, then its outputs.
+        # All now, since the file may change. Another method's fault is raised if it is called.
+        for name in names:
+            with contextlib.suppress(*() if name == "forward" else (ValueError,)):
+                self.traced_outputs(name)
 
-    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        if len(inputs) != len(self._inputs):
-            raise TypeError(f"{self._path} takes {len(self._inputs)} inputs, got {len(inputs)}")
-        prepared = [
-            value if expected is None else expected.prepare(value, self._path)
-            for value, expected in zip(inputs, self._inputs, strict=True)
-        ]
+    def __call__(self, *inputs: Any, method: str = "forward") -> list[Any]:
+        self.traced_outputs(method)
+        if len(inputs) != (count := self._traced[method][0]):
+            raise TypeError(f"{self._path} takes {count} inputs, got {len(inputs)}")
+        words, alive = array.array("q"), []
+        try:
+            for value in inputs:
+                alive.append(write_value(value, words))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self._name_input(len(alive), method)} {error}") from None
+        return self._ask("run", self._handle, _spell(method), *words.buffer_info(), method=method)
+
+    def traced_outputs(self, method: str = "forward") -> list[Any]:
+        """A method's outputs as export saw them: meta tensors, each of its largest shape."""
+        if not isinstance(method, str):
+            raise TypeError(f"method must be a str, got {type(method).__name__}")
+        if method not in self._traced:
+            self._traced[method] = self._ask("load", self._handle, _spell(method))
+        return self._traced[method][1:]
+
+    def constants(self, name: str) -> list[Any]:
+        """The results of a constant method, or none if the program has no method of that name."""
+        if name not in self.method_names:
+            return []
+        try:
+            return self(method=name)
+        except (TypeError, RuntimeError):
+            raise ValueError(f"{self._path}: {name} is damaged") from None
+
+    def constant(self, name: str) -> Any:
+        """The first of a constant method's results, or None."""
+        return next(iter(self.constants(name)), None)
+
+    def _ask(self, action: str, *arguments: Any, method: str = "") -> list[Any]:
         with self._lock:
-            try:
-                return list(self._forward.execute(prepared))
-            except RuntimeError as error:
-                reason = native.executorch_adapter().opkiln_executorch_take_error().decode()
-                raise RuntimeError(f"{self._path}: {reason or error}") from None
+            failure = getattr(self._adapter, f"opkiln_program_{action}")(self._reply, *arguments)
+            if failure is None:
+                address, count = self._reply
+                return read_values(address, count, "cpu" if action == "run" else "meta")
+        kind, index, text = failure.decode(errors="replace").split(" ", 2)
+        if kind in _INPUT_ERRORS:
+            raise _INPUT_ERRORS[kind](f"{self._name_input(int(index), method)} {text}")
+        raise (RuntimeError if action == "run" else ValueError)(text)
 
-    def _load(self, method: str) -> Any:
-        try:
-            return self._program.load_method(method)
-        except RuntimeError as error:
-            if missing := explain_missing(self._path):
-                raise ValueError(f"{self._path} can't be loaded:\n{missing}") from None
-            raise ValueError(f"{self._path} is truncated or damaged: {error}") from None
-
-    def _constant(self, name: str) -> Any:
-        """The value of a constant method, or None if the program has none of that name."""
-        return self._load(name).execute([])[0] if name in self._program.method_names else None
-
-    def _describe_inputs(self) -> list[_TensorInput | None]:
-        meta = self._forward.metadata
-        names = (self._constant(NAMES_METHOD) or "").split(",")
-        dimensions = (self._constant(DIMENSIONS_METHOD) or "").split(",")
-        inputs: list[_TensorInput | None] = []
-        for index in range(meta.num_inputs()):
-            name = f"input {index}" + "".join(f" ({it})" for it in names[index : index + 1] if it)
-            try:
-                tensor = meta.input_tensor_meta(index)
-            except (IndexError, RuntimeError):
-                inputs.append(None)  # A number, which the runtime checks itself.
-            else:
-                inputs.append(_TensorInput(name, tensor, "".join(dimensions[index : index + 1])))
-        return inputs
+    def _name_input(self, index: int, method: str) -> str:
+        names = self.constant(NAMES_METHOD) if method == "forward" else None
+        name = "".join(str(names or "").split(",")[index : index + 1])
+        return f"{self._path}: input {index}" + (f" ({name})" if name else "")
 
 
-def load_program(path: PathLike) -> Program:
-    """Loads a .pte into ExecuTorch, with every imported op library registered."""
-    return Program(path)
+def _spell(method: str) -> bytes:
+    return method.encode(errors="surrogateescape")
+
+
+def load_program(path: PathLike, mmap: bool = False) -> Program:
+    """Loads a .pte into ExecuTorch, with every imported op library registered.
+
+    Args:
+        path: the .pte. A damaged one is a ValueError.
+        mmap: maps the file into memory in place of reading it. That is quicker, and the system
+            can share and evict the weights. But if anything then overwrites the file in place, as
+            ``cp`` does, the program's weights change or the process is killed.
+    """
+    return Program(path, mmap)

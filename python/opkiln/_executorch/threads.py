@@ -1,4 +1,4 @@
-from opkiln._executorch.export import quiet_dependencies
+from opkiln._executorch.quiet import quiet_dependencies
 from opkiln._ops import native
 
 

@@ -99,9 +99,11 @@ def executorch_adapter() -> ctypes.CDLL:
             packaged_library("opkiln_executorch"),
             {
                 "opkiln_executorch_register": [ctypes.c_void_p],
-                "opkiln_executorch_take_error": [],
-                "opkiln_executorch_explain_missing": [ctypes.c_void_p, ctypes.c_size_t],
                 "opkiln_executorch_list_needs": [ctypes.c_void_p, ctypes.c_size_t],
+                "opkiln_program_open": [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_bool],
+                "opkiln_program_close": [ctypes.c_void_p],
+                "opkiln_program_load": [ctypes.c_void_p] * 3,
+                "opkiln_program_run": [ctypes.c_void_p] * 4 + [ctypes.c_size_t],
             },
         )
     except OSError as error:

@@ -32,6 +32,8 @@ class LanguageModel:
         device: by default the CPU, or where a transformers model is.
         context: the most tokens of one sequence. By default, the model's own limit.
         tokenizer: for a transformers model, if not that of the checkpoint that it came from.
+        mmap: for a .pte, as in :func:`load_program`: it loads sooner, but overwriting the file in
+            place then changes the weights or kills the process.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
             Of a quantized one, they change only the layers that it left in float.
 
@@ -48,11 +50,14 @@ class LanguageModel:
         context: int | None = None,
         *,
         tokenizer: Any = None,
+        mmap: bool = False,
         **scheme: Any,
     ) -> None:
         if context is not None:
             check_integer("context", context, 2, MAX_CONTEXT)
-        self._model = _open(source, device, context, tokenizer, scheme)
+        if mmap and not is_program(source):
+            raise ValueError("mmap is for a .pte; other weights are repacked as they load")
+        self._model = _open(source, device, context, tokenizer, mmap, scheme)
         self._cache = PrefixCache(self._model.decoder)
         self.context = self._model.decoder.context
         self.vocabulary_size = self._model.decoder.vocabulary_size
@@ -192,7 +197,12 @@ def is_program(source: Any) -> bool:
 
 
 def _open(
-    source: Any, device: Any, context: int | None, tokenizer: Any, scheme: dict[str, Any]
+    source: Any,
+    device: Any,
+    context: int | None,
+    tokenizer: Any,
+    mmap: bool,
+    scheme: dict[str, Any],
 ) -> TextModel:
     if not isinstance(source, str | os.PathLike):
         if not hasattr(source, "can_generate"):
@@ -209,7 +219,7 @@ def _open(
         return open_checkpoint(source, place, context, scheme)
     if scheme or place.type != "cpu":
         raise ValueError(f"{source} runs on the CPU, with the quantization of its export")
-    model = open_program(Path(source).expanduser())
+    model = open_program(Path(source).expanduser(), mmap)
     model.decoder.context = check_integer(
         "context", context or model.decoder.context, 1, model.decoder.context
     )

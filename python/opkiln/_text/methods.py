@@ -1,4 +1,4 @@
-"""The constant methods of a text program. apps/run/text/model.cpp reads the same ones."""
+"""The constant methods of a text program. src/text/session/model.cpp reads the same ones."""
 
 # In format 1, forward takes its tokens as [T], not [1, T].
 CURRENT_VERSION = 2

@@ -265,12 +265,6 @@ OPKILN_EXPORT const char* opkiln_executorch_register(const detail::OpTable* libr
   return status.ok() ? nullptr : error.c_str();
 }
 
-OPKILN_EXPORT const char* opkiln_executorch_take_error() { return take_executorch_error(); }
-
-OPKILN_EXPORT const char* opkiln_executorch_explain_missing(const void* program, size_t size) {
-  return explain_missing_operators(program, size);
-}
-
 // The first line is empty, or says what is wrong with the file. Each other line is a need.
 OPKILN_EXPORT const char* opkiln_executorch_list_needs(const void* program, size_t size) {
   thread_local std::string text;

@@ -1,4 +1,4 @@
-#include "text/report.h"
+#include "report.h"
 
 #include <sys/resource.h>
 
@@ -56,41 +56,45 @@ std::string json(const std::vector<T>& items) {
 
 }  // namespace
 
-std::string as_json(const Generation& result) {
+std::string as_json(const Report& report) {
+  const Generation& result = report.done;
   std::ostringstream out;
   const auto field = [&](const char* name, const auto& value) {
     out << (out.tellp() == 0 ? "{\"" : ", \"") << name << "\": " << value;
   };
   field("prompt", json(result.prompt));
   field("tokens", json(result.tokens));
-  field("text", result.text ? json(*result.text) : "null");
-  field("stop_reason", json(result.stop_reason));
+  field("text", report.has_text ? json(result.text) : "null");
+  field("stop_reason", json(name_of(result.stop_reason)));
+  field("cached_tokens", result.cached_tokens);
   field("prefill_seconds", result.prefill_seconds);
   field("decode_seconds", result.decode_seconds);
   field("decode_steps", result.decode_steps);
-  field("load_seconds", result.load_seconds);
+  field("load_seconds", report.load_seconds);
   field("peak_rss_bytes", peak_resident_bytes());
-  if (!result.prefill_ops.empty()) {
-    field("prefill_ops", json(result.prefill_ops));
-    field("decode_ops", json(result.decode_ops));
+  if (!report.prefill_ops.empty()) {
+    field("prefill_ops", json(report.prefill_ops));
+    field("decode_ops", json(report.decode_ops));
   }
   return out.str() + "}\n";
 }
 
-std::string as_summary(const Generation& result) {
+std::string as_summary(const Report& report) {
+  const Generation& result = report.done;
   std::ostringstream out;
-  out << std::fixed << std::setprecision(1) << "prefill " << result.prompt.size() << " tokens at "
-      << result.prompt.size() / result.prefill_seconds << " tokens/s";
+  const size_t computed = result.prompt.size() - result.cached_tokens;
+  out << std::fixed << std::setprecision(1) << "prefill " << computed << " tokens at "
+      << computed / result.prefill_seconds << " tokens/s";
   if (result.decode_steps > 0) {
     out << ", decode " << result.decode_steps << " at "
         << result.decode_steps / result.decode_seconds << " tokens/s";
   }
   out << '\n';
-  if (!result.prefill_ops.empty()) {
-    out << "\nprefill\n" << describe_profile(result.prefill_ops, result.prefill_seconds);
+  if (!report.prefill_ops.empty()) {
+    out << "\nprefill\n" << describe_profile(report.prefill_ops, result.prefill_seconds);
   }
-  if (!result.decode_ops.empty()) {
-    out << "\ndecode\n" << describe_profile(result.decode_ops, result.decode_seconds);
+  if (!report.decode_ops.empty()) {
+    out << "\ndecode\n" << describe_profile(report.decode_ops, result.decode_seconds);
   }
   return out.str();
 }

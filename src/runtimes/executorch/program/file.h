@@ -1,0 +1,52 @@
+#pragma once
+
+#include <executorch/runtime/core/data_loader.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <memory>
+#include <string>
+
+#include "runtimes/executorch/program/memory.h"
+
+namespace opkiln::executorch_runtime {
+
+// A .pte, opened once. Each part is read when ExecuTorch asks for it, so a delegate that repacks
+// its weights never has them all twice.
+class ProgramFile final : public ::executorch::runtime::DataLoader {
+ public:
+  // If it `maps`, parts are memory-mapped and not copied. A failure is a std::runtime_error.
+  ProgramFile(std::string path, bool maps);
+
+  const std::string& path() const { return path_; }
+  uint64_t length() const { return opened_.st_size; }
+  bool holds(uint64_t offset, uint64_t size) const {
+    return offset <= length() && size <= length() - offset;
+  }
+
+  // Throws if the file has been written since it was opened: two parts are of one program.
+  Pages read(uint64_t offset, size_t size) const;
+
+  ::executorch::runtime::Result<::executorch::runtime::FreeableBuffer> load(
+      size_t offset, size_t size, const SegmentInfo& segment) const override;
+  ::executorch::runtime::Error load_into(size_t offset, size_t size, const SegmentInfo& segment,
+                                         void* buffer) const override;
+  ::executorch::runtime::Result<size_t> size() const override { return size_t{length()}; }
+
+ private:
+  struct Close {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
+
+  int descriptor() const { return fileno(file_.get()); }
+  void copy(uint64_t offset, size_t size, void* buffer) const;
+  void check_unchanged() const;
+  [[noreturn]] void fail(const std::string& reason) const;
+
+  std::string path_;
+  bool maps_;
+  std::unique_ptr<std::FILE, Close> file_;
+  struct stat opened_ = {};
+};
+
+}  // namespace opkiln::executorch_runtime

@@ -1,0 +1,192 @@
+#include "runtimes/executorch/program/program.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <optional>
+
+#include "opkiln/executorch.h"
+#include "runtimes/executorch/program/file.h"
+#include "runtimes/executorch/program/guard.h"
+#include "runtimes/executorch/program/method.h"
+#include "runtimes/executorch/program/signature.h"
+#include "runtimes/executorch/program/verify.h"
+#include "runtimes/executorch/threads.h"
+
+namespace opkiln::executorch_runtime {
+namespace {
+
+namespace et = ::executorch::runtime;
+
+// With share_mutable_buffers, export puts the methods' common state in each one's second arena.
+constexpr size_t kStateArena = 1;
+
+std::atomic<int> programs_open = 0;
+
+struct Loaded {
+  std::unique_ptr<Method> method;
+  Program::Traced traced;
+  Signature signature;
+  bool aborted = false;
+};
+
+void check(et::Error error, const Guard& guard) {
+  if (error == et::Error::MemoryAllocationFailed) throw std::bad_alloc();
+  if (error == et::Error::AccessFailed) throw std::runtime_error(guard.errors());
+  if (error != et::Error::Ok) {
+    throw Damaged(guard.errors().empty() ? et::to_string(error) : guard.errors());
+  }
+}
+
+}  // namespace
+
+struct Program::Parts {
+  Parts(const std::string& path, bool maps, et::EventTracer* events)
+      : file(path, maps), tracer(events) {}
+
+  // Runs a step of loading, and gives each way in which it can fail the file's name.
+  template <class Step>
+  void loading(Step step) {
+    const Guard guard;
+    std::string fault;
+    try {
+      return step(guard);
+    } catch (const std::bad_alloc&) {
+      throw std::runtime_error(file.path() + " needs more memory than there is");
+    } catch (const Damaged& error) {
+      fault = error.what();
+    } catch (const Aborted& error) {
+      fault = error.what();
+    } catch (const std::logic_error& error) {  // A delegate's own containers throw these.
+      fault = error.what();
+    }
+    const Pages structure = read_structure(file);
+    const std::string missing = explain_missing_operators(structure.data(), structure.size());
+    const std::string damaged = file.path() + " is truncated or damaged: " + fault;
+    if (missing.empty()) throw std::runtime_error(damaged);
+    throw std::runtime_error((program ? file.path() + " can't be loaded:" : damaged) + "\n" +
+                             missing);
+  }
+
+  Method::Arenas plan_memory(const et::MethodMeta& meta) {
+    Method::Arenas arenas;
+    for (size_t index = 0; index < meta.num_memory_planned_buffers(); ++index) {
+      const int64_t size = meta.memory_planned_buffer_size(index).get();
+      const bool shares = index == kStateArena && state && state->size() == size_t(size);
+      arenas.push_back(shares ? state : std::make_shared<Pages>(size));
+      if (index == kStateArena) state = arenas.back();
+    }
+    return arenas;
+  }
+
+  ProgramFile file;
+  et::EventTracer* tracer;
+  std::optional<et::Program> program;
+  std::vector<std::string> names;
+  ScratchAllocator scratch;
+  std::shared_ptr<Pages> state;
+  std::map<std::string, Loaded> methods;
+};
+
+Program::Program(const std::string& path, bool maps, et::EventTracer* tracer)
+    : parts_(std::make_unique<Parts>(path, maps, tracer)) {
+  parts_->loading([&](const Guard& guard) {
+    verify_program(parts_->file, read_structure(parts_->file).bytes());
+    auto program = et::Program::load(&parts_->file, et::Program::Verification::InternalConsistency);
+    check(program.error(), guard);
+    for (size_t index = 0; index < program->num_methods(); ++index) {
+      parts_->names.emplace_back(program->get_method_name(index).get());
+    }
+    parts_->program.emplace(std::move(*program));
+  });
+  ++programs_open;
+}
+
+Program::~Program() {
+  const Guard quiet;
+  parts_.reset();
+  --programs_open;
+}
+
+const std::string& Program::path() const { return parts_->file.path(); }
+
+const std::vector<std::string>& Program::method_names() const { return parts_->names; }
+
+bool Program::has_method(const std::string& method) const {
+  return std::count(parts_->names.begin(), parts_->names.end(), method) != 0;
+}
+
+const Program::Traced& Program::load(const std::string& method) {
+  const auto found = parts_->methods.find(method);
+  if (found != parts_->methods.end()) return found->second.traced;
+  if (!has_method(method)) {
+    std::string names;
+    for (const std::string& name : parts_->names) names += (names.empty() ? "" : ", ") + name;
+    throw std::runtime_error(path() + " has no method named " + method + ", only " + names);
+  }
+  const auto description = [&](const char* constant) {
+    if (method != "forward" || !has_method(constant)) return std::string();
+    const std::vector<Value>& values = load(constant).outputs;
+    const auto* text = values.size() == 1 ? std::get_if<std::string_view>(values.data()) : nullptr;
+    return std::string(text != nullptr ? *text : "");
+  };
+  const std::string dimensions = description(kDimensionsMethod);
+  const std::string constraints = description(kConstraintsMethod);
+  parts_->loading([&](const Guard& guard) {
+    const auto meta = parts_->program->method_meta(method.c_str());
+    check(meta.error(), guard);
+    auto loaded = std::make_unique<Method>(*meta, parts_->plan_memory(*meta), parts_->scratch);
+    check(loaded->load(*parts_->program, parts_->tracer), guard);
+    Traced traced = {loaded->inputs(), loaded->outputs()};
+    Signature signature(traced.inputs, dimensions, constraints);
+    parts_->methods.emplace(method,
+                            Loaded{std::move(loaded), std::move(traced), std::move(signature)});
+  });
+  return parts_->methods.at(method).traced;
+}
+
+void Program::expect_full_use(const std::string& method) {
+  load(method);
+  for (const auto& arena : parts_->methods.at(method).method->arenas()) arena->prefer_huge_pages();
+}
+
+std::vector<Value> Program::run(const std::string& method, const std::vector<Value>& inputs) {
+  const size_t expected = load(method).inputs.size();
+  Loaded& loaded = parts_->methods.at(method);
+  const auto failure = [&](const std::string& why) { return std::runtime_error(path() + why); };
+  if (inputs.size() != expected) {
+    throw failure(" takes " + std::to_string(expected) + " inputs, got " +
+                  std::to_string(inputs.size()));
+  }
+  if (loaded.aborted) throw failure(": " + method + " broke off earlier; load the program again");
+  loaded.signature.check(inputs);
+  const Guard guard;
+  try {
+    const et::Error error = loaded.method->run(inputs);
+    if (error == et::Error::Ok) return loaded.method->outputs();
+    const std::string ours = take_executorch_error();
+    const std::string theirs = guard.errors().empty() ? et::to_string(error) : guard.errors();
+    throw failure(": " + (ours.empty() ? method + " failed: " + theirs : ours));
+  } catch (const Aborted& error) {
+    loaded.aborted = true;
+    throw failure(": " + method + " failed: " + error.what());
+  }
+}
+
+void set_thread_count(int threads) {
+  const Guard quiet;
+  if (threads == pool_size()) return;
+  if (programs_open > 0) {
+    throw std::runtime_error("the number of threads can't change while a program is loaded");
+  }
+  if (!resize_pool(threads)) {
+    throw std::runtime_error("can't start " + std::to_string(threads) + " threads");
+  }
+}
+
+int thread_count() {
+  const Guard quiet;
+  return pool_size();
+}
+
+}  // namespace opkiln::executorch_runtime

@@ -1,0 +1,54 @@
+// A loaded .pte, for Python, opkiln-run and opkiln/text.h alike.
+#pragma once
+
+#include <executorch/runtime/core/event_tracer.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "opkiln/macros.h"
+#include "runtimes/executorch/program/value.h"
+
+namespace opkiln::executorch_runtime {
+
+// It prints nothing. A wrong input is an InputError, and any other failure a std::runtime_error
+// that names the file. One thread may use it at a time.
+class OPKILN_EXPORT Program {
+ public:
+  // If it `maps`, the weights stay in the file, which must then not be overwritten in place.
+  Program(const std::string& path, bool maps, ::executorch::runtime::EventTracer* tracer = nullptr);
+  ~Program();
+
+  const std::string& path() const;
+  const std::vector<std::string>& method_names() const;
+  bool has_method(const std::string& method) const;
+
+  // What export saw going in and coming out, with each tensor's largest shape. Don't read its data.
+  struct Traced {
+    std::vector<Value> inputs;
+    std::vector<Value> outputs;
+  };
+
+  // A method is read from the file when it is first used, or here.
+  const Traced& load(const std::string& method);
+
+  // Says that most of a method's tensors will be written, which makes them a little quicker to
+  // read. Without it, a KV cache costs only as much memory as the text has filled.
+  void expect_full_use(const std::string& method);
+
+  // The outputs last until the method's next call.
+  std::vector<Value> run(const std::string& method, const std::vector<Value>& inputs);
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+inline constexpr int kMaxThreads = 1024;
+
+// For every program of the process. It throws once a program has been loaded with another count.
+OPKILN_EXPORT void set_thread_count(int threads);
+OPKILN_EXPORT int thread_count();
+
+}  // namespace opkiln::executorch_runtime

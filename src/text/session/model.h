@@ -1,0 +1,57 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtimes/executorch/program/program.h"
+#include "text/codec.h"
+#include "text/session/sampler.h"
+
+namespace opkiln::text {
+
+// The methods of a program that `opkiln export` wrote. Every failure is a std::runtime_error.
+class TextModel {
+ public:
+  static bool is_one(const executorch_runtime::Program& program);
+
+  explicit TextModel(executorch_runtime::Program& program);
+
+  const std::string& path() const { return program_.path(); }
+  int64_t context() const { return context_; }
+  int64_t max_tokens() const { return max_tokens_; }
+  int64_t vocabulary_size() const { return vocabulary_size_; }
+  const Tokens& stop_tokens() const { return stop_tokens_; }
+  const std::vector<std::string>& stop_strings() const { return stop_strings_; }
+  const Penalties& penalties() const { return penalties_; }
+  const Codec& codec() const { return codec_; }
+
+  // Says how long the text is about to be.
+  void expect_length(int64_t length);
+
+  // Takes at most max_tokens(). Returns the logits after the last, which last until the next call.
+  const float* step(const int64_t* tokens, int64_t count, int64_t position);
+
+ private:
+  // Each of a constant method's results, or none if the program lacks the method.
+  template <class T>
+  std::vector<T> read_all(const std::string& method);
+  template <class T>
+  T read_one(const std::string& method, T otherwise);
+  int64_t read_count(const char* method);
+  int64_t read_version();
+  Codec read_codec();
+  Penalties read_penalties();
+  std::runtime_error damaged(const std::string& what) const;
+
+  executorch_runtime::Program& program_;
+  int64_t version_;
+  int64_t context_;
+  int64_t max_tokens_;
+  int64_t vocabulary_size_ = 0;
+  Tokens stop_tokens_;
+  std::vector<std::string> stop_strings_;
+  Penalties penalties_;
+  Codec codec_;
+};
+
+}  // namespace opkiln::text

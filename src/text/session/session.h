@@ -1,0 +1,45 @@
+// A language model and its cache: what opkiln/text.h and opkiln-run both stand on.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "opkiln/text.h"
+#include "text/session/model.h"
+
+namespace opkiln::text {
+
+// Every failure is a std::runtime_error, after which the session is still usable.
+class Session {
+ public:
+  explicit Session(executorch_runtime::Program& program) : model_(program) {}
+
+  const TextModel& model() const { return model_; }
+
+  Tokens encode(const std::vector<opkiln::Message>& messages) const;
+  Tokens encode(const RawText& raw) const;
+
+  // `after_prefill` is for a profiler.
+  Generation generate(Tokens prompt, const GenerateOptions& options, const TextCallback& on_text,
+                      const std::function<void()>& after_prefill = {});
+
+  // Any thread may cancel the running answer. The next one needs a call of `resume` first.
+  void cancel() { is_cancelled_ = true; }
+  void resume() { is_cancelled_ = false; }
+
+  void reset() { cached_.clear(); }
+
+ private:
+  void check_request(const Tokens& prompt, const GenerateOptions& options) const;
+  void check_stop_strings(const std::vector<std::string>& stops) const;
+  void check_has_tokenizer() const;
+  int64_t keep_prefix_of(const Tokens& prompt);
+  // Runs tokens after those cached. Returns the last one's logits, or null if it is cancelled.
+  const float* extend(const int64_t* tokens, int64_t count);
+
+  TextModel model_;
+  Tokens cached_;  // The tokens whose keys and values the program holds.
+  std::atomic<bool> is_cancelled_ = false;
+};
+
+}  // namespace opkiln::text
