@@ -3,9 +3,11 @@
 program = passes.functionalize_writes(passes.map_ops(torch.export.export(model, inputs)))
 edge = to_edge_transform_and_lower(program, partitioner=[...])
 passes.keep_old_values(edge.exported_program())
+passes.copy_branch_results(edge.exported_program())
 """
 
+from opkiln._executorch.branches import copy_branch_results
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
 from opkiln._executorch.mapping import map_ops
 
-__all__ = ["functionalize_writes", "keep_old_values", "map_ops"]
+__all__ = ["copy_branch_results", "functionalize_writes", "keep_old_values", "map_ops"]

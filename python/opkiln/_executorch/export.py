@@ -1,37 +1,28 @@
 """Writes a module as a .pte."""
 
-import contextlib
-import logging
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from opkiln._base.files import PathLike, check_writable, replacing
+from opkiln._base.files import PathLike, check_writable
+from opkiln._executorch.branches import copy_branch_results
+from opkiln._executorch.failures import explaining
+from opkiln._executorch.inference import contiguous_copy, for_inference
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
-from opkiln._executorch.mapping import map_ops
-from opkiln._executorch.signature import signature_methods
+from opkiln._executorch.mapping import map_ops, traceable_batched_nms
+from opkiln._executorch.quiet import quiet_dependencies as quiet_dependencies
+from opkiln._executorch.saving import save_program
+from opkiln._executorch.signature import Signature
+from opkiln._executorch.trial import Trial
 from opkiln._ops import native
-from opkiln.vision._patch import traceable_batched_nms
 
-# A cache line, so that a line of a tile is read in one access straight from a memory map.
+# A cache line, so that a line of a tile is read in one access straight from where it was loaded.
 CONSTANT_ALIGNMENT = 64
-
-
-@contextlib.contextmanager
-def quiet_dependencies() -> Iterator[None]:
-    """ExecuTorch's imports warn of deprecations that a user can do nothing about."""
-    disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.WARNING))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
 
 
 def export(
@@ -40,20 +31,25 @@ def export(
     path: PathLike,
     dynamic_shapes: Any = None,
     partitioners: Sequence[Any] | None = None,
+    *,
+    check: bool = True,
 ) -> None:
-    """Exports ``module`` to an ExecuTorch program. A failure leaves any old file whole.
+    """Exports ``module``, as it computes in eval mode, to an ExecuTorch program.
 
     ``torch.erfinv`` and torchvision's nms and RoI ops, which ExecuTorch lacks, become opkiln's.
+    A module that can't be exported is a ValueError, and any old file stays whole.
 
     Args:
-        module: its ``forward`` becomes the program's.
+        module: its ``forward`` becomes the program's. It is left as it was.
         example_inputs: the arguments of ``forward``.
         path: the .pte to write.
         dynamic_shapes: as for ``torch.export.export``. Each dynamic size needs a maximum.
         partitioners: the delegates for ops that are not opkiln's. XNNPACK by default; ``[]`` leaves
             them to ExecuTorch's own kernels.
+        check: whether to run the program on the examples first, and refuse it unless it gives the
+            module's results.
     """
-    write_program(module, example_inputs, Path(path), dynamic_shapes, partitioners, {})
+    write_program(module, example_inputs, Path(path), dynamic_shapes, partitioners, {}, check=check)
 
 
 def write_program(
@@ -64,8 +60,9 @@ def write_program(
     partitioners: Sequence[Any] | None,
     constants: Mapping[str, Any],
     caches: Collection[str] = (),
+    check: bool = True,
 ) -> None:
-    """Each of ``constants`` becomes a method that returns it.
+    """Exports as ``export`` does. Each of ``constants`` becomes a method that returns it.
 
     ``caches`` names buffers that are written before they are read, so their values are not stored.
     """
@@ -74,36 +71,61 @@ def write_program(
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
     check_writable(path)
     with quiet_dependencies():
-        from executorch import exir
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    delegates = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
+    has_other_delegates = not all(isinstance(it, XnnpackPartitioner) for it in delegates)
+    inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
+    # Copies, since export would also take one tensor that is given twice for one input.
+    inputs = pytree.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
+    name = type(module).__name__
+    with for_inference(module), traceable_batched_nms():
+        with explaining(f"torch.export can't trace {name}"):
+            exported = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
+        signature = Signature(exported, dynamic_shapes)
+        methods = signature.methods() | dict(constants)
+        with explaining(f"ExecuTorch can't lower {name}", exported):
+            serialized, mutated = _lower(exported, delegates, has_other_delegates, methods, caches)
+        if check:
+            smallest = signature.smallest_shapes()
+            Trial(module, inputs, exported, smallest, mutated, has_other_delegates).run(
+                serialized, path
+            )
+        save_program(serialized, path)
+
+
+def _lower(
+    exported: ExportedProgram,
+    delegates: list[Any],
+    has_other_delegates: bool,
+    methods: Mapping[str, Any],
+    caches: Collection[str],
+) -> tuple[Any, list[str]]:
+    """Returns the serialized program, and the names of the buffers that it writes to."""
+    with quiet_dependencies():
+        from executorch import exir
         from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-    inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
-    # A program takes contiguous inputs, whatever the examples' strides were.
-    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().contiguous(), tuple(inputs))
-    with torch.no_grad(), traceable_batched_nms():
-        exported = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
-    methods = signature_methods(exported) | dict(constants)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", "Mutation on a buffer")
         exported = functionalize_writes(map_ops(exported))
-        delegates = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
         edge = (
             exir.to_edge_transform_and_lower(exported, None, delegates, methods)
             if delegates
             else exir.to_edge(exported, methods)  # It traces the graph once less.
         )
         keep_old_values(edge.exported_program())
-        buffers = edge.exported_program().graph_signature.inputs_to_buffers
-        stored = [node for node, name in buffers.items() if name not in caches]
-        program = edge.to_executorch(
-            exir.ExecutorchBackendConfig(
-                # Without this pass, a buffer that forward changes starts with arbitrary values.
-                passes=[InitializedMutableBufferPass(stored)],
-                run_reinplace_pass=bool(caches),
-                constant_tensor_alignment=CONSTANT_ALIGNMENT,
-            )
+        copy_branch_results(edge.exported_program())
+        signature = edge.exported_program().graph_signature
+        mutated = list(signature.buffers_to_mutate.values())
+        stored = [node for node, name in signature.inputs_to_buffers.items() if name not in caches]
+        config = exir.ExecutorchBackendConfig(
+            # Without this pass, a buffer that forward changes starts with arbitrary values.
+            passes=[InitializedMutableBufferPass(stored)],
+            run_reinplace_pass=bool(caches),
+            constant_tensor_alignment=CONSTANT_ALIGNMENT,
+            # XNNPACK's graphs hold no weights, so they go inside what the checksum covers.
+            extract_delegate_segments=has_other_delegates,
         )
-    with replacing(path) as file:
-        program.write_to_file(file)
+        return edge.to_executorch(config), mutated

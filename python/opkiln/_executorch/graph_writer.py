@@ -11,8 +11,8 @@ from executorch.exir.tensor import make_allocation_info, scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 from executorch.extension.pytree import tree_flatten
 
-from opkiln._base.files import replacing
 from opkiln._executorch.export import CONSTANT_ALIGNMENT
+from opkiln._executorch.saving import save_program
 from opkiln._graph.graph import Call, Graph, Value
 
 # The numbers of a method's two blocks of memory. The format reserves 0.
@@ -142,5 +142,4 @@ def write_graph(graph: Graph, path: Path, constants: Mapping[str, Any]) -> None:
         constant_segment=schema.SubsegmentOffsets(segment_index=0, offsets=[]),
     )
     data = serialize_pte_binary(PTEFile(program), constant_tensor_alignment=CONSTANT_ALIGNMENT)
-    with replacing(path) as file:
-        data.write_to_file(file)
+    save_program(data, path)

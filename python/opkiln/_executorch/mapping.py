@@ -1,11 +1,14 @@
 """Replaces the ops that ExecuTorch has no kernel for, and opkiln has."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from opkiln._base.rebinding import rebind, restore
 from opkiln._ops import ops
 
 
@@ -55,3 +58,17 @@ def map_ops(program: ExportedProgram) -> ExportedProgram:
     }
     # Swapping the nodes' targets would not do: only tracing our nms bounds the size of its result.
     return program.run_decompositions(table) if table else program
+
+
+@contextlib.contextmanager
+def traceable_batched_nms() -> Iterator[None]:
+    """Replaces torchvision's batched_nms, which branches on the data and leaves no op to map."""
+
+    def batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
+        return ops.nms(boxes, scores, iou_threshold, idxs)
+
+    bindings = rebind([batched_nms]) if "torchvision.ops" in sys.modules else []
+    try:
+        yield
+    finally:
+        restore(bindings)

@@ -1,0 +1,76 @@
+"""Turns the pages that a failed export prints into its cause and the model's line."""
+
+import contextlib
+import io
+import logging
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+from opkiln._executorch.quiet import logs_disabled
+
+_MAX_LINES = 6
+_MAX_WIDTH = 400
+# From the first of these on, a message is advice on debugging the exporter, or a dump.
+_NOISE = re.compile(
+    r"^\s*(For more information|For extended logs|For C\+\+ stack|If you suspect|Original traceback"
+    r"|While executing|The error above occurred|Set TORCH|from user code|User code|graph\(\)"
+    r"|class \S+\(torch|def forward|Traceback|Stack ?trace|File \"|Hint:|Developer debug)",
+    re.MULTILINE,
+)
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n *(.*)')
+_NOT_THE_MODEL = re.compile(r"^<|[/\\](torch|executorch|sympy|torchao|opkiln(?=[/\\]_))[/\\]")
+
+
+@contextlib.contextmanager
+def explaining(stage: str, program: ExportedProgram | None = None) -> Iterator[None]:
+    """Raises a short ValueError for a failure. ``program`` says where each op came from."""
+    printed = io.StringIO()
+    try:
+        with logs_disabled(logging.ERROR), contextlib.redirect_stderr(printed):
+            yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        chain: list[BaseException] = [error]
+        while (inner := chain[-1].__cause__) is not None and inner not in chain:
+            chain.append(inner)
+        cause = _shorten(chain[-1])
+        places = (_model_line("".join(traceback.format_exception(it))) for it in chain[::-1])
+        place = (program and line_of_op(program, cause)) or next(filter(None, places), "")
+        # The whole error stays in __context__.
+        raise ValueError(f"{stage}: {cause}{place}") from None
+    sys.stderr.write(printed.getvalue())
+
+
+def line_of_op(program: ExportedProgram, text: str) -> str:
+    """Where the model calls the first op that ``text`` names, as lines to append, or ""."""
+    graphs = [it.graph for it in program.graph_module.modules() if hasattr(it, "graph")]
+    calls = [node for graph in graphs for node in graph.nodes if hasattr(node.target, "_schema")]
+    for name in re.findall(r"(?:\w+::|aten\.|ops\.\w+\.)(\w+)", text):
+        for node in calls:
+            if node.target._schema.name.partition("::")[2].rstrip("_") == name.rstrip("_"):
+                return _model_line(node.meta.get("stack_trace") or "")
+    return ""
+
+
+def _shorten(error: BaseException) -> str:
+    text = str(error).strip()
+    if (noise := _NOISE.search(text)) and noise.start():
+        text = text[: noise.start()]
+    lines = [line.rstrip()[:_MAX_WIDTH] for line in text.splitlines() if line.strip()]
+    return "\n  ".join(lines[:_MAX_LINES]) or type(error).__name__
+
+
+def _model_line(stack: str) -> str:
+    """The innermost frame of a printed stack that is the model's, as lines to append, or ""."""
+    standard = Path(sysconfig.get_path("stdlib"))
+    for file, line, code in reversed(_FRAME.findall(stack)):
+        if not _NOT_THE_MODEL.search(file) and standard not in Path(file).parents[:2]:
+            return f"\n  at {file}:{line}: {code.strip()}"
+    return ""
