@@ -91,9 +91,9 @@ Generation Session::generate(Tokens prompt, const GenerateOptions& options,
   result.prompt = std::move(prompt);
   Answer answer(model_.codec(), std::move(stops), on_text, result);
 
-  const auto next = [&](const int64_t* tokens, int64_t count, double& seconds) {
+  const auto next = [&](auto compute_logits, double& seconds) {
     const Clock::time_point start = Clock::now();
-    const float* logits = extend(tokens, count);
+    const float* logits = compute_logits();
     std::optional<int64_t> token;
     if (logits != nullptr) token = sampler.pick(logits, model_.vocabulary_size());
     seconds += seconds_since(start);
@@ -110,13 +110,13 @@ Generation Session::generate(Tokens prompt, const GenerateOptions& options,
     return std::nullopt;
   };
 
-  const int64_t kept = result.cached_tokens = keep_prefix_of(result.prompt);
   model_.expect_length(length_of(result.prompt));
-  auto token = next(&result.prompt[kept], length_of(result.prompt) - kept, result.prefill_seconds);
+  auto token =
+      next([&] { return prefill(result.prompt, result.cached_tokens); }, result.prefill_seconds);
   if (after_prefill) after_prefill();
   std::optional<StopReason> reason;
   while (!(reason = take(token))) {
-    token = next(&result.tokens.back(), 1, result.decode_seconds);
+    token = next([&] { return extend(&result.tokens.back(), 1); }, result.decode_seconds);
     ++result.decode_steps;
   }
   answer.finish();
@@ -168,11 +168,21 @@ void Session::check_has_tokenizer() const {
   }
 }
 
-// The last token is run in any case, for its logits.
-int64_t Session::keep_prefix_of(const Tokens& prompt) {
-  const auto ends = std::mismatch(cached_.begin(), cached_.end(), prompt.begin(), prompt.end() - 1);
+const float* Session::prefill(const Tokens& prompt, int64_t& kept) {
+  const auto ends = std::mismatch(cached_.begin(), cached_.end(), prompt.begin(), prompt.end());
   cached_.erase(ends.first, cached_.end());
-  return length_of(cached_);
+  const bool is_cached = cached_.size() == prompt.size();
+  const bool is_repeated = is_cached && prompt.size() == last_prompt_length_;
+  if (is_cached && !is_repeated) cached_.pop_back();  // It is run again, for its logits.
+  kept = length_of(cached_);
+  if (is_repeated) return after_last_prompt_.data();
+
+  last_prompt_length_ = 0;
+  const float* logits = extend(&prompt[kept], length_of(prompt) - kept);
+  if (logits == nullptr) return nullptr;
+  after_last_prompt_.assign(logits, logits + model_.vocabulary_size());
+  last_prompt_length_ = prompt.size();
+  return logits;
 }
 
 const float* Session::extend(const int64_t* tokens, int64_t count) {

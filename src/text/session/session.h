@@ -33,12 +33,17 @@ class Session {
   void check_request(const Tokens& prompt, const GenerateOptions& options) const;
   void check_stop_strings(const std::vector<std::string>& stops) const;
   void check_has_tokenizer() const;
-  int64_t keep_prefix_of(const Tokens& prompt);
-  // Runs tokens after those cached. Returns the last one's logits, or null if it is cancelled.
+  // Both return the last token's logits, or null if they are cancelled. The first runs what the
+  // cache lacks of a prompt, and the second runs tokens after all that it holds.
+  const float* prefill(const Tokens& prompt, int64_t& kept);
   const float* extend(const int64_t* tokens, int64_t count);
 
   TextModel model_;
   Tokens cached_;  // The tokens whose keys and values the program holds.
+  // One token alone is rounded otherwise than within a prompt. With these, a request that is
+  // repeated draws the same tokens.
+  size_t last_prompt_length_ = 0;
+  std::vector<float> after_last_prompt_;
   std::atomic<bool> is_cancelled_ = false;
 };
 

@@ -43,7 +43,11 @@ void check_streaming_and_the_cache(LanguageModel& model) {
   });
   EXPECT(first.tokens.size() == 20 && first.cached_tokens == 0 && streamed == first.text);
   const Generation again = answer(model);
-  EXPECT(again.tokens == first.tokens && again.cached_tokens + 1 == int64_t(first.prompt.size()));
+  EXPECT(again.tokens == first.tokens && again.cached_tokens == int64_t(first.prompt.size()));
+  Generation shorter;
+  const std::vector<int64_t> start(first.prompt.begin(), first.prompt.begin() + 3);
+  EXPECT(model.complete_tokens(start, some_tokens(), shorter).ok() && shorter.cached_tokens == 2);
+  EXPECT(answer(model).cached_tokens >= 3);
   EXPECT(model.reset().ok() && answer(model).cached_tokens == 0);
 }
 
