@@ -90,6 +90,19 @@ class ArgOptions {
     return *this;
   }
 
+  // Under torch.autocast this input is cast to the lower precision, as a matrix product's is.
+  ArgOptions& autocast() {
+    spec_.autocast = true;
+    return *this;
+  }
+
+  // Each index of this input's "..." is computed on its own, so torch.vmap can fold its batch into
+  // them. Without it, vmap calls the op once for each sample.
+  ArgOptions& batchable() {
+    spec_.batchable = true;
+    return *this;
+  }
+
  private:
   detail::ArgSpec& spec_;
 };
@@ -122,17 +135,21 @@ class Op {
 
   // An input that the kernel also writes. It is never copied, so without any_strides() a strided
   // tensor is an error. An op that declares no output returns an empty tensor.
-  template <class Owner>
-  ArgOptions mutated(TensorView Owner::*member, const char* name, const char* shape,
-                     DTypeRule dtypes, const char* doc) {
+  template <class Member, class Owner>
+  ArgOptions mutated(Member Owner::*member, const char* name, const char* shape, DTypeRule dtypes,
+                     const char* doc) {
+    static_assert(std::is_same_v<Member, TensorView>,
+                  "a mutated argument is one TensorView; only an input can be a list or optional");
     return tensor(member, detail::Role::kMutated, name, shape, dtypes, doc);
   }
 
   // Allocated by the runtime, contiguous and uninitialized. Its first size may be at_most(bound),
   // in which case the kernel calls Context::set_count.
-  template <class Owner>
-  ArgOptions output(TensorView Owner::*member, const char* name, const char* shape, DTypeRule dtype,
+  template <class Member, class Owner>
+  ArgOptions output(Member Owner::*member, const char* name, const char* shape, DTypeRule dtype,
                     const char* doc) {
+    static_assert(std::is_same_v<Member, TensorView>,
+                  "an output is one TensorView; return a list's tensors stacked or concatenated");
     return tensor(member, detail::Role::kOutput, name, shape, dtype, doc);
   }
 
@@ -174,6 +191,7 @@ class Op {
 
   // Names an op of this library that computes gradients. Its arguments are matched by name to
   // grad_<output> and to this op's arguments, outputs and sizes; its outputs are grad_<input>.
+  // A list's gradient is one tensor: concatenated along its "*" size, or else stacked.
   void backward(const char* op_name) { spec_.backward_ops.append() = op_name; }
 
   // On the CPU, this is the reference: it runs when no SIMD version can.

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from opkiln._ops import registry
-from opkiln._testing import gradients, graphs, kernels
+from opkiln._ops import registry, torch_internals
+from opkiln._testing import gradients, graphs, kernels, transforms
 from opkiln._testing.call import Call, is_present, kernels_on
 from opkiln._testing.compare import Tolerance
 
@@ -20,6 +20,10 @@ _CHECKS: dict[str, Callable[[kernels.Subject], str]] = {
     "empty": kernels.check_empty,
     "repeatable": kernels.check_repeatable,
     "gradients": gradients.check_gradients,
+    "vmap": transforms.check_vmap,
+    "func_grad": transforms.check_func_grad,
+    "forward_mode": transforms.check_forward_mode,
+    "autocast": transforms.check_autocast,
     "opcheck": graphs.check_opcheck,
     "compile": graphs.check_compile,
     "executorch": graphs.check_executorch,
@@ -40,7 +44,9 @@ def check_op(
 
     Raises one AssertionError that lists each failed check. Otherwise it returns, for each check,
     "passed: ..." or "skipped: ...". The checks are named reference, kernels, dtypes, strides,
-    empty, repeatable, gradients, opcheck, compile and executorch. ``args`` are left unchanged.
+    empty, repeatable, gradients, vmap, func_grad, forward_mode, autocast, opcheck, compile and
+    executorch. A device or instruction set that this machine lacks is listed as skipped. ``args``
+    are left unchanged.
 
     Args:
         op: such as ``torch.ops.my_ops.scale``.
@@ -52,9 +58,9 @@ def check_op(
         skip: the names of checks to leave out.
     """
     overload = getattr(op, "default", op)
-    if not isinstance(overload, torch._ops.OpOverload):
+    if not torch_internals.is_overload(overload):
         raise TypeError(f"op must be one of torch.ops, as in torch.ops.my_ops.scale; got {op!r}")
-    declaration = registry.find(overload._schema.name)
+    declaration = registry.find(overload.name().partition(".")[0])
     if isinstance(skip, str) or not set(skip) <= _CHECKS.keys():
         raise ValueError(f"skip must be a list of some of {list(_CHECKS)}, got {skip!r}")
     if reference is not None and not callable(reference):
@@ -80,6 +86,9 @@ def check_op(
         message = f"{declaration.full_name}({call}) failed these checks:{lines}"
         raise AssertionError(message) from next(iter(errors.values()))
     absent = [device for device in declaration.devices if not is_present(device)]
+    report |= dict.fromkeys(
+        declaration.absent_cpu_kernels, "skipped: it can't run on this processor"
+    )
     return report | dict.fromkeys(absent, "skipped: there is no such device here")
 
 

@@ -67,7 +67,7 @@ const detail::KernelSpec* select_kernel(const Operator& op, Device device, Isa i
 
 Status call(const Operator& op, Frame& frame, Host& host, Isa isa) {
   OPKILN_TRY(check_inputs_and_shape_outputs(op, frame));
-  const TensorView& lead = *frame.find<TensorView>(leading_tensor(op));
+  const TensorView& lead = *frame.tensors(leading_tensor(op)).first;
   const detail::KernelSpec* kernel = select_kernel(op, lead.device, isa);
   if (kernel == nullptr) return missing_kernel(op, lead.device);
   OPKILN_TRY(host.enter_device(lead));
@@ -76,8 +76,9 @@ Status call(const Operator& op, Frame& frame, Host& host, Isa isa) {
   const auto prepare = [&](int begin, int end) {
     for (int index = begin; index < end; ++index) {
       const Argument& arg = op.args[index];
-      TensorView* view = arg.is_tensor() ? frame.find<TensorView>(arg) : nullptr;
-      if (view != nullptr) OPKILN_TRY(prepare_tensor(arg, index, *view, host));
+      for (TensorView& view : frame.tensors(arg)) {
+        OPKILN_TRY(prepare_tensor(arg, index, view, host));
+      }
     }
     return Status::success();
   };

@@ -63,7 +63,7 @@ Status check_scalar(const Argument& arg, Frame& frame) {
 DType declared_dtype(const Operator& op, const Argument& arg, Frame& frame) {
   if (!arg.dtype_argument) return static_cast<DType>(__builtin_ctz(arg.dtypes.mask));
   const Argument& source = op.args[*arg.dtype_argument];
-  return source.is_tensor() ? frame.find<TensorView>(source)->dtype : *frame.find<DType>(source);
+  return source.is_tensor() ? frame.tensors(source).first->dtype : *frame.find<DType>(source);
 }
 
 Status check_tensor_dtype(const Operator& op, const Argument& arg, DType dtype, Frame& frame) {
@@ -71,6 +71,18 @@ Status check_tensor_dtype(const Operator& op, const Argument& arg, DType dtype, 
   const DType expected = declared_dtype(op, arg, frame);
   OPKILN_REQUIRE(dtype == expected, "%s must be %s like %s, got %s", arg.name, name_of(expected),
                  arg.dtype_source, name_of(dtype));
+  return Status::success();
+}
+
+// Runs `check` on each tensor of an argument. An error says which one of a list it concerns.
+template <class Check>
+Status check_each(const Argument& arg, Views views, const Check& check) {
+  for (int index = 0; index < views.count; ++index) {
+    const Status status = check(views.first[index]);
+    if (status.ok()) continue;
+    if (!arg.is_tensor_list()) return status;
+    return Status::error("%s, in %s[%d]", status.message(), arg.name, index);
+  }
   return Status::success();
 }
 
@@ -84,6 +96,10 @@ class Sizes {
       const Argument& arg = op_.args[scalar.argument];
       if (arg.kind == Kind::kInt) {
         bind(scalar.symbol, *frame.find<int64_t>(arg));
+        continue;
+      }
+      if (arg.is_tensor_list()) {
+        bind(scalar.symbol, frame.tensors(arg).count);
         continue;
       }
       const IntList& list = *frame.find<IntList>(arg);
@@ -106,7 +122,27 @@ class Sizes {
     }
     for (size_t index = 0; index < rule.sizes.size(); ++index) {
       const std::optional<int>& symbol = rule.sizes[index].bare_symbol;
-      if (symbol && !bound_[*symbol]) bind(*symbol, view.sizes[dim_of(rule, index, extra)]);
+      if (!symbol || bound_[*symbol] || rule.sizes[index].is_sum) continue;
+      bind(*symbol, view.sizes[dim_of(rule, index, extra)]);
+    }
+    return Status::success();
+  }
+
+  // After bind_tensor() on each of the list's tensors.
+  Status bind_sums(const Argument& arg, Views views) {
+    const ShapeRule& rule = arg.shape_rule;
+    for (size_t index = 0; index < rule.sizes.size(); ++index) {
+      const SizeRule& size = rule.sizes[index];
+      if (!size.is_sum || !size.bare_symbol) continue;
+      int64_t sum = 0;
+      for (const TensorView& view : views) {
+        const int64_t part = view.sizes[dim_of(rule, index, extra_rank(rule, view))];
+        OPKILN_REQUIRE(!__builtin_add_overflow(sum, part, &sum), "%s is too large", arg.name);
+      }
+      if (!bound_[*size.bare_symbol]) bind(*size.bare_symbol, sum);
+      OPKILN_REQUIRE(sum == values_[*size.bare_symbol],
+                     "the sizes %s of %s must add up to %" PRId64 ", got %" PRId64,
+                     size.text.c_str(), arg.name, values_[*size.bare_symbol], sum);
     }
     return Status::success();
   }
@@ -121,6 +157,7 @@ class Sizes {
         describe(ellipsis_, ellipsis_rank_).c_str(), ellipsis_owner_,
         describe(view.sizes, view.rank).c_str());
     for (size_t index = 0; index < rule.sizes.size(); ++index) {
+      if (rule.sizes[index].is_sum) continue;
       int64_t expected = 0;
       OPKILN_TRY(size_of(arg, index, expected));
       OPKILN_REQUIRE(view.sizes[dim_of(rule, index, extra)] == expected,
@@ -213,23 +250,28 @@ Status check_inputs_and_shape_outputs(const Operator& op, Frame& frame) {
   OPKILN_TRY(sizes.bind_scalars(frame));
 
   const Argument& leader = leading_tensor(op);
-  const TensorView& lead = *frame.find<TensorView>(leader);
+  const TensorView& lead = *frame.tensors(leader).first;
   for (const Argument& arg : op.args) {
-    const TensorView* view = arg.is_tensor_input() ? frame.find<TensorView>(arg) : nullptr;
-    if (view == nullptr) continue;
-    OPKILN_REQUIRE(view->device == lead.device && view->device_index == lead.device_index,
-                   "%s must be on the same device as %s, which is %s, got %s", arg.name,
-                   leader.name, describe_device(lead).c_str(), describe_device(*view).c_str());
-    OPKILN_TRY(check_tensor_dtype(op, arg, view->dtype, frame));
-    OPKILN_TRY(sizes.bind_tensor(arg, *view));
+    const Views views = arg.is_output() ? Views{} : frame.tensors(arg);
+    OPKILN_TRY(check_each(arg, views, [&](const TensorView& view) {
+      OPKILN_REQUIRE(view.device == lead.device && view.device_index == lead.device_index,
+                     "%s must be on the same device as %s, which is %s, got %s", arg.name,
+                     leader.name, describe_device(lead).c_str(), describe_device(view).c_str());
+      OPKILN_TRY(check_tensor_dtype(op, arg, view.dtype, frame));
+      OPKILN_REQUIRE(view.dtype == views.first->dtype,
+                     "%s must be %s like its first tensor, got %s", arg.name,
+                     name_of(views.first->dtype), name_of(view.dtype));
+      return sizes.bind_tensor(arg, view);
+    }));
+    if (arg.is_tensor_list() && views.count > 0) OPKILN_TRY(sizes.bind_sums(arg, views));
   }
   for (const Argument& arg : op.args) {
-    TensorView* view = arg.is_tensor() ? frame.find<TensorView>(arg) : nullptr;
-    if (view == nullptr) continue;
     if (!arg.is_output()) {
-      OPKILN_TRY(sizes.check_tensor(arg, *view));
+      OPKILN_TRY(check_each(arg, frame.tensors(arg),
+                            [&](const TensorView& view) { return sizes.check_tensor(arg, view); }));
       continue;
     }
+    TensorView* view = frame.find<TensorView>(arg);
     view->dtype = declared_dtype(op, arg, frame);
     view->device = lead.device;
     view->device_index = lead.device_index;

@@ -26,7 +26,8 @@ Texts each(const Items& items, const Format& format) {
 }
 
 const char* name_of(Kind kind) {
-  constexpr const char* kNames[] = {"Tensor", "int", "float", "bool", "str", "int[]", "ScalarType"};
+  constexpr const char* kNames[] = {"Tensor", "int",   "float",      "bool",
+                                    "str",    "int[]", "ScalarType", "Tensor[]"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -86,7 +87,8 @@ std::string describe_size(const Operator& op, const SizeRule& size) {
   };
   return object({{"text", quote_string(size.text)},
                  {"terms", array(each(size.terms, format))},
-                 {"is_bound", boolean(size.is_bound)}});
+                 {"is_bound", boolean(size.is_bound)},
+                 {"is_sum", boolean(size.is_sum)}});
 }
 
 std::string describe_argument(const Operator& op, const Argument& arg) {
@@ -114,6 +116,8 @@ std::string describe_argument(const Operator& op, const Argument& arg) {
                  {"maximum", arg.max == INT64_MAX ? "null" : std::to_string(arg.max)},
                  {"any_strides", boolean(arg.any_strides)},
                  {"constant", boolean(arg.constant)},
+                 {"autocast", boolean(arg.autocast)},
+                 {"batchable", boolean(arg.batchable)},
                  {"added_to", quote(arg.added_to)}});
 }
 
@@ -124,10 +128,11 @@ std::string describe_op(const Operator& op, Isa isa) {
       devices.push_back(quote(opkiln::name_of(device)));
   }
   Texts cpu_kernels;
+  Texts absent_cpu_kernels;
   for (const detail::KernelSpec& kernel : op.spec->kernels) {
-    if (kernel.device == Device::kCpu && kernel.isa <= isa) {
-      cpu_kernels.push_back(quote(opkiln::name_of(kernel.isa)));
-    }
+    if (kernel.device != Device::kCpu) continue;
+    Texts& names = kernel.isa <= isa ? cpu_kernels : absent_cpu_kernels;
+    names.push_back(quote(opkiln::name_of(kernel.isa)));
   }
   const auto format_argument = [&](const Argument& arg) { return describe_argument(op, arg); };
   return object(
@@ -138,6 +143,7 @@ std::string describe_op(const Operator& op, Isa isa) {
        {"backward_ops", array(each(op.spec->backward_ops, quote))},
        {"devices", array(devices)},
        {"cpu_kernels", array(cpu_kernels)},
+       {"absent_cpu_kernels", array(absent_cpu_kernels)},
        {"cpu_kernel", quote(opkiln::name_of(select_kernel(op, Device::kCpu, isa)->isa))}});
 }
 

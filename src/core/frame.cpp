@@ -58,8 +58,18 @@ Status Frame::emplace_list(const Argument& arg, size_t size, IntList*& list) {
 Status Frame::emplace_tensor(const Argument& arg, int64_t rank, TensorView*& view) {
   OPKILN_REQUIRE(rank <= kMaxRank, "%s must have at most %d dimensions, got %" PRId64, arg.name,
                  kMaxRank, rank);
-  view = &emplace<TensorView>(arg);
+  TensorList* list = arg.is_tensor_list() ? find<TensorList>(arg) : nullptr;
+  view = list != nullptr ? &list->tensors[list->size++] : &emplace<TensorView>(arg);
   view->rank = static_cast<int32_t>(rank);
+  return Status::success();
+}
+
+// An empty list would leave the sizes in its shape unknown.
+Status Frame::emplace_tensor_list(const Argument& arg, size_t size) {
+  OPKILN_REQUIRE(size >= 1 && size <= TensorList::kCapacity,
+                 "%s must have from 1 to %d tensors, got %zu", arg.name, TensorList::kCapacity,
+                 size);
+  emplace<TensorList>(arg) = {lists_.emplace_back(size).data(), 0};
   return Status::success();
 }
 

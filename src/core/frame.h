@@ -5,10 +5,20 @@
 #include <new>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "core/operator.h"
 
 namespace opkiln::core {
+
+// The tensors of one argument.
+struct Views {
+  TensorView* first = nullptr;
+  int count = 0;
+
+  TensorView* begin() const { return first; }
+  TensorView* end() const { return first + count; }
+};
 
 // An op's struct of arguments, reached through its declaration instead of its type.
 class Frame {
@@ -32,6 +42,16 @@ class Frame {
     return value ? &*value : nullptr;
   }
 
+  // One for a tensor, all of a list's, and none for None or a scalar.
+  Views tensors(const Argument& arg) {
+    if (arg.kind == Kind::kTensor) {
+      TensorView* view = find<TensorView>(arg);
+      return {view, view != nullptr ? 1 : 0};
+    }
+    const TensorList* list = arg.is_tensor_list() ? find<TensorList>(arg) : nullptr;
+    return list != nullptr ? Views{list->tensors, list->size} : Views{};
+  }
+
   // Refuses a value of another type than the argument's. An integer can serve as a float.
   Status set(const Argument& arg, const Scalar& value);
 
@@ -44,6 +64,9 @@ class Frame {
   Status emplace_list(const Argument& arg, size_t size, IntList*& list);
   Status emplace_tensor(const Argument& arg, int64_t rank, TensorView*& view);
 
+  // Makes room for a list, to which each emplace_tensor() then appends.
+  Status emplace_tensor_list(const Argument& arg, size_t size);
+
   void* args() { return storage_; }
 
  private:
@@ -52,6 +75,7 @@ class Frame {
     return *reinterpret_cast<T*>(storage_ + arg.offset);
   }
 
+  std::vector<std::vector<TensorView>> lists_;
   alignas(std::max_align_t) unsigned char storage_[kEmptyOutputOffset + sizeof(TensorView)];
 };
 

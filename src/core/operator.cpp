@@ -31,7 +31,10 @@ Status compile_tensor(Operator& op, Argument& arg) {
     const bool leads = dim == 0 && arg.shape_rule.ellipsis != 0;
     OPKILN_REQUIRE(!arg.shape_rule.sizes[dim].is_bound || (arg.is_output() && leads),
                    "at_most() can only be the first size of an output");
+    OPKILN_REQUIRE(!arg.shape_rule.sizes[dim].is_sum || arg.is_tensor_list(),
+                   "only a TensorList can have a size with *");
   }
+  OPKILN_REQUIRE(arg.added_to == nullptr || !arg.is_tensor_list(), "a list can't be added_to()");
   if (arg.dtype_source == nullptr) {
     const size_t count = std::bitset<32>(arg.dtypes.mask).count();
     OPKILN_REQUIRE(count > 0 && !arg.dtypes.has(DType::kOther), "it needs a set of real dtypes");
@@ -60,6 +63,8 @@ Status compile_argument(Operator& op, Argument& arg) {
   OPKILN_REQUIRE(!arg.is_output() || !arg.default_value, "an output can't have a default");
   OPKILN_REQUIRE(!arg.symbolic || arg.kind == Kind::kInt || arg.kind == Kind::kIntList,
                  "only integers can be symbolic()");
+  OPKILN_REQUIRE(!(arg.autocast || arg.batchable) || (arg.is_tensor() && arg.role == Role::kInput),
+                 "only a tensor input can be autocast() or batchable()");
   if (arg.kind == Kind::kChoice) arg.choice_names = split_choices(arg.choices ? arg.choices : "");
   OPKILN_REQUIRE(arg.min <= arg.max, "its range() is empty");
   OPKILN_TRY(parse_default(arg));
@@ -69,6 +74,14 @@ Status compile_argument(Operator& op, Argument& arg) {
 Status find_scalar_symbols(Operator& op) {
   for (size_t symbol = 0; symbol < op.symbols.size(); ++symbol) {
     const std::string& name = op.symbols[symbol];
+    if (name.back() == ')') {
+      const std::optional<int> list = op.find(name.substr(4, name.size() - 5));
+      OPKILN_REQUIRE(list && op.args[*list].is_tensor_list() && !op.args[*list].optional,
+                     "a shape uses %s, which must name a TensorList that is not optional",
+                     name.c_str());
+      op.scalar_symbols.push_back({static_cast<int>(symbol), *list, 0});
+      continue;
+    }
     const size_t bracket = name.find('[');
     const bool indexed = bracket != std::string::npos;
     const std::optional<int> index = op.find(name.substr(0, bracket));
@@ -112,6 +125,19 @@ Status check_symbols_are_known(const Operator& op) {
                        "of a required input",
                        arg.name, op.symbols[term.value].c_str());
       }
+    }
+  }
+  return Status::success();
+}
+
+Status check_batchable(const Operator& op) {
+  for (const Argument& arg : op.args) {
+    if (!arg.batchable) continue;
+    for (const Argument& other : op.args) {
+      const bool takes_batch = &other == &arg || other.role != Role::kInput;
+      OPKILN_REQUIRE(!takes_batch || (other.shape_rule.ellipsis && !other.has_count()),
+                     "%s is batchable(), so the shape of %s needs \"...\" and no at_most()",
+                     arg.name, other.name);
     }
   }
   return Status::success();
@@ -182,6 +208,7 @@ Status compile_op(Operator& op) {
   }
   OPKILN_TRY(find_scalar_symbols(op));
   OPKILN_TRY(check_symbols_are_known(op));
+  OPKILN_TRY(check_batchable(op));
   return check_kernels(spec);
 }
 
@@ -196,6 +223,10 @@ Status check_backward(const Operator& op, const Operator& backward) {
       OPKILN_REQUIRE(of && op.args[*of].is_tensor_input(),
                      "output %s of its backward op %s must be named grad_<input>", arg.name,
                      backward.spec->name);
+      const std::vector<SizeRule>& sizes = op.args[*of].shape_rule.sizes;
+      const auto is_sum = [](const SizeRule& size) { return size.is_sum; };
+      OPKILN_REQUIRE(std::count_if(sizes.begin(), sizes.end(), is_sum) <= 1,
+                     "%s is one tensor, so its list can have only one size with *", arg.name);
       continue;
     }
     const bool is_size = std::count(op.symbols.begin(), op.symbols.end(), name) != 0;
@@ -222,7 +253,7 @@ Status check_links(const Operator& op, const std::vector<Operator>& ops, Backwar
   return Status::success();
 }
 
-Status blame(const Operator& op, const Status& status) {
+Status naming(const Operator& op, const Status& status) {
   OPKILN_REQUIRE(status.ok(), "the declaration of %s is wrong: %s", op.full_name.c_str(),
                  status.message());
   return status;
@@ -251,9 +282,9 @@ Status compile_library(const detail::OpTable& table, std::vector<Operator>& ops,
     op.library = table.name;
     op.full_name = op.library + "::" + op.spec->name;
     op.out_name = op.full_name + ".out";
-    OPKILN_TRY(blame(op, compile_op(op)));
+    OPKILN_TRY(naming(op, compile_op(op)));
   }
-  for (const Operator& op : ops) OPKILN_TRY(blame(op, check_links(op, ops, backward_ops)));
+  for (const Operator& op : ops) OPKILN_TRY(naming(op, check_links(op, ops, backward_ops)));
   return Status::success();
 }
 

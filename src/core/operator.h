@@ -29,13 +29,16 @@ struct Argument : detail::ArgSpec {
   std::vector<std::string> choice_names;
   Scalar default_scalar;  // default_value, if there is one.
 
-  bool is_tensor() const { return kind == Kind::kTensor; }
+  // One tensor, or a list of them.
+  bool is_tensor() const { return kind == Kind::kTensor || is_tensor_list(); }
+  bool is_tensor_list() const { return kind == Kind::kTensorList; }
   bool is_output() const { return role == Role::kOutput; }
   bool is_tensor_input() const { return is_tensor() && !is_output(); }
   bool has_count() const { return !shape_rule.sizes.empty() && shape_rule.sizes[0].is_bound; }
 };
 
-// A name in a shape rule that stands for an integer argument, or one element of a list.
+// A name in a shape rule that stands for an integer argument, an element of a list of integers, or
+// the length of a list of tensors.
 struct ScalarSymbol {
   int symbol;
   int argument;

@@ -37,13 +37,14 @@ class Parser {
     skip_spaces();
     const std::string_view start = rest_;
     terms_ = &rule.terms;
-    rule.is_bound = accept("at_most(");
+    rule.is_sum = accept("*");
+    rule.is_bound = !rule.is_sum && accept("at_most(");
     if (!sum() || (rule.is_bound && !accept(")"))) return false;
     rule.text = start.substr(0, start.size() - rest_.size());
     if (!rule.is_bound && rule.terms.size() == 1 && rule.terms[0].code == Code::kSymbol) {
       rule.bare_symbol = static_cast<int>(rule.terms[0].value);
     }
-    return rule.terms.size() <= kMaxTerms;
+    return rule.terms.size() <= kMaxTerms && (!rule.is_sum || rule.bare_symbol);
   }
 
   bool sum() {
@@ -77,16 +78,25 @@ class Parser {
     return number(value) ? emit(Code::kNumber, value) : symbol();
   }
 
-  bool symbol() {
+  std::string identifier() {
+    skip_spaces();
     size_t length = 0;
     while (length < rest_.size() &&
            (std::isalnum(static_cast<unsigned char>(rest_[length])) != 0 || rest_[length] == '_')) {
       ++length;
     }
-    if (length == 0) return false;
     std::string name(rest_.substr(0, length));
     rest_.remove_prefix(length);
-    if (accept("[")) {
+    return name;
+  }
+
+  bool symbol() {
+    std::string name = identifier();
+    if (name.empty()) return false;
+    if (name == "len" && accept("(")) {
+      name = "len(" + identifier() + ")";
+      if (!accept(")")) return false;
+    } else if (accept("[")) {
       int64_t index = 0;
       if (!number(index) || index < 0 || index >= IntList::kCapacity || !accept("]")) return false;
       name += "[" + std::to_string(index) + "]";

@@ -15,7 +15,7 @@ namespace opkiln::core {
 
 inline constexpr int kMaxSymbols = 64;
 
-// The names that one op's rules use. An element of a list is a name of its own, as in "size[0]".
+// The names that one op's rules use. "size[0]" and "len(tensors)" are names of their own.
 using SymbolNames = std::vector<std::string>;
 
 // One step of an expression in postfix order.
@@ -29,6 +29,7 @@ struct SizeRule {
   std::string text;
   std::vector<Term> terms;
   bool is_bound = false;  // at_most(...)
+  bool is_sum = false;    // *NAME: it may differ between a list's tensors, and NAME is its sum.
 
   // The symbol's index if the rule is a bare name, which can take the size that it finds.
   std::optional<int> bare_symbol;

@@ -71,8 +71,16 @@ Status Executor::set_inputs(const Call& call, const core::Operator& op, core::Fr
     if (index >= call.operands.size()) {
       OPKILN_TRY(frame.set_default(arg));
     } else if (const auto* value = std::get_if<Value>(&call.operands[index])) {
-      OPKILN_REQUIRE(arg.is_tensor(), "%s is given a tensor", arg.name);
+      OPKILN_REQUIRE(arg.kind == core::Kind::kTensor, "%s is given a tensor", arg.name);
       frame.emplace<TensorView>(arg) = values_[value->number];
+    } else if (const auto* list = std::get_if<std::vector<Value>>(&call.operands[index])) {
+      OPKILN_REQUIRE(arg.is_tensor_list(), "%s is given a list of tensors", arg.name);
+      OPKILN_TRY(frame.emplace_tensor_list(arg, list->size()));
+      for (const Value item : *list) {
+        TensorView* view = nullptr;
+        OPKILN_TRY(frame.emplace_tensor(arg, 0, view));
+        *view = values_[item.number];
+      }
     } else {
       OPKILN_TRY(frame.set(arg, std::get<core::Scalar>(call.operands[index])));
     }

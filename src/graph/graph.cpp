@@ -11,7 +11,18 @@ constexpr int64_t kVersion = 1;
 constexpr int64_t kMaxValues = int64_t{1} << 22;
 constexpr int64_t kMaxValueBytes = int64_t{1} << 40;
 
-enum Tag : uint8_t { kNone, kValue, kInt, kFloat, kBool, kString, kIntList, kDType, kTagCount };
+enum Tag : uint8_t {
+  kNone,
+  kValue,
+  kInt,
+  kFloat,
+  kBool,
+  kString,
+  kIntList,
+  kDType,
+  kValueList,
+  kTagCount
+};
 
 // A read that is out of range gives zero, and marks the graph as damaged.
 class Reader {
@@ -89,6 +100,10 @@ Call read_call(Reader& reader, Graph& graph) {
   for (int64_t left = reader.below(detail::kMaxArgs + 1); left > 0; --left) {
     if (const int64_t tag = reader.below(kTagCount); tag == kValue) {
       call.operands.emplace_back(read_value(reader, graph));
+    } else if (tag == kValueList) {
+      std::vector<Value> values(reader.count());
+      for (Value& value : values) value = read_value(reader, graph);
+      call.operands.emplace_back(std::move(values));
     } else {
       call.operands.emplace_back(read_scalar(reader, tag));
     }

@@ -18,7 +18,7 @@ struct Value {
   size_t number;
 };
 
-using Operand = std::variant<Value, core::Scalar>;
+using Operand = std::variant<Value, std::vector<Value>, core::Scalar>;
 
 struct Call {
   std::string op;                 // As in "opkiln::linear".

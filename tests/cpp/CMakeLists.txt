@@ -1,12 +1,16 @@
-# A cross build has no GoogleTest of its own, so it compiles the sources that Debian ships.
+# Where GoogleTest is not installed, as in a cross build, Debian's sources are compiled.
 find_package(GTest QUIET)
-if(NOT GTest_FOUND AND EXISTS /usr/src/googletest/CMakeLists.txt)
+if(NOT GTest_FOUND)
+  set(OPKILN_GOOGLETEST /usr/src/googletest CACHE PATH "GoogleTest's sources")
+  set(googletest "${OPKILN_GOOGLETEST}")
+  if(NOT EXISTS "${googletest}/CMakeLists.txt")
+    set(googletest "${CMAKE_CURRENT_BINARY_DIR}/googletest-sources")
+    execute_process(COMMAND sh "${PROJECT_SOURCE_DIR}/tools/fetch_googletest.sh" "${googletest}"
+                    COMMAND_ERROR_IS_FATAL ANY)
+  endif()
   set(BUILD_GMOCK OFF)
   set(INSTALL_GTEST OFF)
-  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL SYSTEM)
-elseif(NOT GTest_FOUND)
-  message(FATAL_ERROR "The tests need GoogleTest: `apt install libgtest-dev`, "
-                      "`dnf install gtest-devel` or `brew install googletest`.")
+  add_subdirectory("${googletest}" googletest EXCLUDE_FROM_ALL SYSTEM)
 endif()
 find_package(Threads REQUIRED)
 
@@ -21,7 +25,8 @@ if(TARGET opkiln-run)
 endif()
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
-add_executable(opkiln_tests ${tests} support/harness.cpp support/weights.cpp)
+add_executable(opkiln_tests ${tests} instruction_sets.cpp
+  support/harness.cpp support/weights.cpp)
 target_include_directories(opkiln_tests PRIVATE .)
 target_compile_definitions(opkiln_tests PRIVATE OPKILN_LIBRARY=tests)
 # The kernels are what needs optimizing; the tests themselves only need to compile quickly.
@@ -38,4 +43,12 @@ foreach(file IN LISTS tests)
   list(JOIN suites ":" filter)
   get_filename_component(name ${file} NAME_WE)
   add_test(NAME ${name} COMMAND opkiln_tests --gtest_brief=1 --gtest_filter=${filter})
+endforeach()
+
+# The tests above run the kernels of each level that this processor has. These show which those are.
+_opkiln_simd_levels(levels)
+foreach(level IN LISTS levels)
+  add_test(NAME kernels_for_${level} COMMAND opkiln_tests --gtest_filter=*InstructionSet.*/${level})
+  set_tests_properties(kernels_for_${level} PROPERTIES
+    SKIP_REGULAR_EXPRESSION "SKIPPED" FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endforeach()

@@ -16,6 +16,7 @@ namespace {
 struct Args {
   TensorView x;
   std::optional<TensorView> extra;
+  TensorList list;
   int64_t count;
   TensorView y;
 };
@@ -93,6 +94,24 @@ TEST(Declaration, MistakesAreExplained) {
                     op.backward("missing");
                   }),
                   "backward op missing is not in this library");
+}
+
+TEST(Declaration, MistakesInListsAndBatchesAreExplained) {
+  const auto list = [](const char* shape, const char* output) {
+    return mistake_in([=](Op<Args>& op) {
+      op.input(&Args::list, "list", shape, kFloats, "Several.");
+      with_output(output)(op);
+    });
+  };
+  EXPECT_EQ(list("[*M, N]", "[M, len(list) + 1]"), "");
+  EXPECT_CONTAINS(list("[*M + 1]", "[N]"), "can't read its shape");
+  EXPECT_CONTAINS(list("[N]", "[*N]"), "only a TensorList can have a size with *");
+  EXPECT_CONTAINS(list("[N]", "[len(x)]"), "len(x), which must name a TensorList");
+  EXPECT_CONTAINS(mistake_in([](Op<Args>& op) {
+                    op.input(&Args::list, "list", "[...]", kFloats, "Several.").batchable();
+                    with_output("[N]")(op);
+                  }),
+                  "list is batchable(), so the shape of y needs");
 }
 
 TEST(Declaration, NamesAndDefaultsThatARuntimeWouldTripOverAreRefused) {

@@ -24,6 +24,7 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 needs_executorch = pytest.mark.skipif(
     importlib.util.find_spec("executorch") is None, reason="ExecuTorch is not installed"
 )
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 needs_glibc = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc", reason="it asks glibc for its heap"
 )

@@ -1,6 +1,7 @@
 """opkiln.testing.check_op and `opkiln check --device`: right ops pass, and planted faults don't."""
 
 import importlib.util
+import os
 import re
 from pathlib import Path
 
@@ -11,11 +12,16 @@ import opkiln
 from opkiln._cli import main
 from opkiln._kit.reference import write_reference
 from opkiln._ops import native, registry
+from opkiln._testing.built_in_cases import CASES
+from opkiln._testing.call import Call, Kernel
+from opkiln._testing.compare import Tolerance
 from opkiln._testing.device import judge
+from opkiln._testing.samples import ODD_SIZES, ROUND_SIZES, draw
 from opkiln.testing import check_op
 from support import BUILD
 
 TRACING = ["opcheck", "compile", "executorch"]
+BUILT_IN = [op for op in registry.declarations() if op.library == "opkiln"]
 needs_simd = pytest.mark.skipif(native.active_isa() == "reference", reason="there is no SIMD")
 
 
@@ -57,11 +63,41 @@ def test_ops_that_count_their_rows_or_write_to_an_argument(sample):
     assert not cache.any()
 
 
-def test_built_in_ops():
-    x = torch.rand(5, 40) * 1.8 - 0.9
-    report = check_op(torch.ops.opkiln.erfinv, x, skip=TRACING)
-    assert "finite differences" in report["gradients"]
-    assert report["dtypes"] == "passed: float32, float16, bfloat16, float64"
+def test_an_op_on_lists_of_tensors(sample):
+    def join(parts, biases):
+        sizes = torch.tensor([0, *(part.numel() for part in parts[:-1])])
+        return torch.cat(parts) + sum(biases).detach(), sizes.cumsum(0)
+
+    parts, biases = [torch.randn(2, 5), torch.randn(3, 5)], [torch.randn(5)]
+    report = check_op(sample.join, (parts, biases), reference=join)
+    assert report["gradients"] == "passed: parts[0], parts[1], against the reference's"
+    assert {"strides", "empty", "vmap", "func_grad", "autocast", "compile"} <= passed(report)
+    assert judge(registry.find("sample::join"), "cpu").note.startswith("ok")
+
+
+def example_of(op):
+    case = CASES.get(op.name, [{}])[0]
+    call = draw(op, case, torch.float32, ODD_SIZES if op.name in CASES else ROUND_SIZES)
+    return list(call.values.values()), case.get("rtol")
+
+
+@pytest.mark.parametrize("op", BUILT_IN, ids=lambda op: op.name)
+def test_every_built_in_op_passes(op):
+    arguments, rtol = example_of(op)
+    # Tracing is slow, and is the same code for every op. test_programs.py exports them.
+    skip = [] if os.environ.get("OPKILN_LARGE_TESTS") else TRACING
+    report = check_op(op.packet, arguments, rtol=rtol, skip=skip)
+    assert ("func_grad" in passed(report)) == bool(op.backward_ops)
+    assert "vmap" in passed(report)
+    assert {name for name in report if "processor" in report[name]} == set(op.absent_cpu_kernels)
+
+
+def test_built_in_ops_on_each_instruction_set(isa):
+    for op in BUILT_IN:
+        if isa in op.cpu_kernels:
+            arguments, rtol = example_of(op)
+            call = Call.of(op, arguments, {})
+            Tolerance(rtol).check(call.run(Kernel("cpu", isa)), call.run())
 
 
 @pytest.mark.parametrize(
@@ -72,6 +108,7 @@ def test_built_in_ops():
         ("ignores_strides", {"strides": "scattered inputs"}),
         ("depends_on_threads", {"repeatable": "y has other bits"}),
         ("sums_nothing_to_one", {"empty": r"x=float32\[0, 37\].* is 1.0, expected 0.0"}),
+        ("mixes_samples", {"vmap": "mapped over x: .* elements of y are wrong"}),
         ("wrong_gradient", {"gradients": "elements of grad_x are wrong"}),
         pytest.param("drops_the_tail", {"kernels": r"at \[2, \d+\], is 0.0"}, marks=needs_simd),
     ],

@@ -6,6 +6,9 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import opkiln
+from opkiln._graph.executor import Executor
+from opkiln._graph.graph import Value
+from opkiln._graph.recorder import record
 from opkiln._ops import registry
 from support import Calls, needs_executorch, operators_in
 
@@ -138,6 +141,51 @@ def test_every_kind_of_argument_in_a_program(sample, tmp_path):
     program = exported(model, (torch.randn(4, 3), bias), tmp_path, dynamic_shapes=shapes)
     for x in (torch.randn(7, 3), torch.full((2, 3), 9.0), torch.full((8, 3), -9.0)):
         assert_close(program(x, bias), list(model(x, bias)))
+
+
+def test_lists_of_tensors(sample):
+    parts = [torch.randn(3, 2).T, torch.randn(0, 3), torch.randn(4, 3, requires_grad=True)]
+    biases = (torch.ones(3), torch.arange(6.0)[::2])
+    joined, firsts = sample.join(parts, biases)
+    assert_close(joined, torch.cat(parts) + sum(biases))
+    assert firsts.tolist() == [0, 6, 6]
+    assert_close(torch.autograd.grad(joined, parts[2], joined)[0], joined[2:])
+    assert_close(compiled(sample.join, dynamic=True)(parts)[0], torch.cat(parts))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_wrong_list_is_named(sample, device):
+    x = torch.ones(2, 3, device=device)
+    for arguments, message in [
+        (([x, x.T],), r"parts must have shape \[\*M, C\].*got \[3, 2\]"),
+        (([x, x[0]],), r"parts must have shape \[\*M, C\], got \[3\]"),
+        (([x, x.half()],), "parts must be float32, got float16"),
+        (([x], []), "biases must .* 1 to 4096 tensors, got 0"),
+        (([x] * 4097,), "parts must .* 1 to 4096 tensors, got 4097"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"sample::join: {message}"):
+            sample.join(*arguments)
+
+
+@needs_executorch
+def test_lists_in_a_program_and_in_a_graph(sample, tmp_path):
+    from opkiln._executorch.graph_writer import write_graph
+
+    rows, bias = torch.randn(2, 3), torch.randn(3)
+
+    def model(x):
+        doubled = sample.affine(x, 2)
+        # `doubled` is read only through a list, and must outlive the result between.
+        return sample.join([doubled, rows, sample.affine(x, 3), x], [bias])
+
+    x = torch.randn(5, 3)
+    shapes = [({0: Dim("rows", max=8)},)]
+    program = exported(model, (torch.randn(4, 3),), tmp_path, dynamic_shapes=shapes)
+    assert_close(program(x), list(model(x)))
+    graph = record(model, [Value((8, 3), torch.float32)])
+    assert_close(Executor(graph, x.device).prepare(x)(), list(model(x)))
+    write_graph(graph, tmp_path / "graph.pte", {})
+    assert_close(opkiln.load_program(tmp_path / "graph.pte")(x), list(model(x)))
 
 
 class Cached(torch.nn.Module):

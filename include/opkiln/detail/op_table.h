@@ -27,6 +27,8 @@ enum class Kind : int32_t { kTensor, kInt, kFloat, kBool, kChoice, kIntList, kDT
 enum class Role : int32_t { kInput, kMutated, kOutput };
 
 struct ArgSpec {
+  ArgSpec() : symbolic(false), autocast(false), batchable(false) {}
+
   const char* name = nullptr;
   const char* doc = nullptr;
   const char* shape = nullptr;
@@ -39,7 +41,10 @@ struct ArgSpec {
   bool optional = false;
   bool any_strides = false;
   bool constant = false;
-  bool symbolic = false;
+  // These share a byte, so that a table of the oldest version reads the same.
+  bool symbolic : 1;
+  bool autocast : 1;
+  bool batchable : 1;
   DTypes dtypes;
   int64_t min = INT64_MIN;
   int64_t max = INT64_MAX;

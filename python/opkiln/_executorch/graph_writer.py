@@ -14,6 +14,7 @@ from executorch.extension.pytree import tree_flatten
 from opkiln._executorch.export import CONSTANT_ALIGNMENT
 from opkiln._executorch.saving import save_program
 from opkiln._graph.graph import Call, Graph, Value
+from opkiln._ops.declaration import tensors_in
 
 # The numbers of a method's two blocks of memory. The format reserves 0.
 _ACTIVATIONS, _STATE = 1, 2
@@ -34,6 +35,10 @@ class _Weights:
             data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
             self.buffers.append(schema.Buffer(data))
         return self._numbers[key]
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, torch.Tensor | Value)
 
 
 def _tensor(like: torch.Tensor | Value, constant: int = 0, place: Any = None) -> Any:
@@ -101,7 +106,7 @@ class _Method:
         self._instructions.append(schema.Instruction(schema.KernelCall(operator, numbers)))
 
     def _number_of(self, item: Any) -> int:
-        key = item if isinstance(item, torch.Tensor | Value) else repr(item)
+        key = tuple(it if _is_tensor(it) else repr(it) for it in tensors_in(item)), type(item)
         if key not in self._numbers:
             self._numbers[key] = self._add(self._describe(item))
         return self._numbers[key]
@@ -114,7 +119,8 @@ class _Method:
         if isinstance(item, Value):
             return _tensor(item, place=self._places[item])
         if isinstance(item, list | tuple):
-            return schema.IntList([self._number_of(it) for it in item])
+            kind = schema.TensorList if any(map(_is_tensor, item)) else schema.IntList
+            return kind([self._number_of(it) for it in item])
         if isinstance(item, torch.Tensor):
             return _tensor(item, constant=self._weights.number_of(item))
         if isinstance(item, torch.dtype):

@@ -4,7 +4,7 @@ The stored form, which src/graph/graph.cpp reads, is little-endian 64-bit words:
 
     graph:    version, count of bound values, count of calls, calls, count of outputs, outputs
     call:     name, count of operands, operands, count of results, each result's most bytes
-    operand:  a tag and, unless it is None, a value's number or a scalar
+    operand:  a tag and, unless it is None, a value's number, a list of those, or a scalar
 
 A string or a list starts with its length. Constants are bound values, so their data is not in it.
 """
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from opkiln._ops import native
-from opkiln._ops.declaration import Declaration
+from opkiln._ops.declaration import Declaration, tensors_in
 
 _VERSION = 1
 # In the order of opkiln::DType.
@@ -28,7 +28,7 @@ DTYPES = (
     *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool),
 )
 
-_Tag = enum.IntEnum("_Tag", "NONE VALUE INT FLOAT BOOL STRING INT_LIST DTYPE", start=0)
+_Tag = enum.IntEnum("_Tag", "NONE VALUE INT FLOAT BOOL STRING INT_LIST DTYPE VALUE_LIST", start=0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +45,9 @@ class Value:
 
 class Call(NamedTuple):
     op: Declaration
-    operands: list[Any]  # For each of the op's inputs: a Value, a constant tensor or a scalar.
+    operands: list[
+        Any
+    ]  # For each of the op's inputs: a Value or constant, a list of them, a scalar.
     results: list[Value]
 
 
@@ -63,7 +65,7 @@ class Graph:
 
     @functools.cached_property
     def constants(self) -> list[torch.Tensor]:
-        operands = (operand for call in self.calls for operand in call.operands)
+        operands = (it for call in self.calls for item in call.operands for it in tensors_in(item))
         return list(dict.fromkeys(it for it in operands if isinstance(it, torch.Tensor)))
 
     @functools.cached_property
@@ -109,6 +111,10 @@ class Graph:
                 return _words(_Tag.STRING) + _text(operand)
             case torch.dtype():
                 return _words(_Tag.DTYPE, DTYPES.index(operand))
+            case [Value() | torch.Tensor(), *_]:
+                return _words(
+                    _Tag.VALUE_LIST, len(operand), *map(self._numbers.__getitem__, operand)
+                )
             case _:
                 return _words(_Tag.INT_LIST, len(operand), *operand)
 

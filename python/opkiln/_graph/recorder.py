@@ -11,7 +11,7 @@ import torch
 
 from opkiln._graph.graph import Call, Graph, Value
 from opkiln._ops import registry
-from opkiln._ops.declaration import Argument, Declaration, as_result
+from opkiln._ops.declaration import Argument, Declaration, as_result, tensors_in
 from opkiln._ops.shapes import Sizes
 
 
@@ -30,7 +30,9 @@ class _StandIn:
         cls, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        stand_ins = [it for it in (*args, *kwargs.values()) if isinstance(it, cls)]
+        stand_ins = [
+            it for arg in (*args, *kwargs.values()) for it in tensors_in(arg) if isinstance(it, cls)
+        ]
         op = stand_ins[0]._recording.ops.get(function) if stand_ins else None
         if op is None:
             raise NotRecordable(f"{getattr(function, '__name__', function)} is no declared op")
@@ -54,6 +56,7 @@ class _Recording:
         operands, sizes = list(values.values()), Sizes(op, values)
         for arg in op.outputs:
             source = values[arg.dtype_source] if arg.dtype_source else getattr(torch, arg.dtypes[0])
+            source = tensors_in(source)[0]
             values[arg.name] = Value(tuple(sizes.shape_of(arg)), getattr(source, "dtype", source))
         results = [values[arg.name] for arg in op.outputs]
         self.calls.append(Call(op, operands, results))
@@ -62,6 +65,8 @@ class _Recording:
 
 
 def _operand(op: Declaration, arg: Argument, given: Any) -> Any:
+    if arg.is_tensor_list and isinstance(given, list | tuple):
+        return [_operand(op, arg, item) for item in given]
     if isinstance(given, _StandIn):
         return given._value
     if not isinstance(given, torch.Tensor):

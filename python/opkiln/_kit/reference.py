@@ -35,7 +35,7 @@ def _text(doc: str) -> str:
 def _type(arg: Argument) -> str:
     dtypes = f"dtype of `{arg.dtype_source}`" if arg.dtype_source else ", ".join(arg.dtypes)
     if arg.is_tensor:
-        kind = f"`{arg.shape}`, {dtypes}"
+        kind = f"{'a list of ' if arg.is_tensor_list else ''}`{arg.shape}`, {dtypes}"
     elif arg.choices:
         kind = ", ".join(f"`{choice!r}`" for choice in arg.choices)
     else:

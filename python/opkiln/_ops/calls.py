@@ -1,33 +1,36 @@
+"""The quick way to call an op from Python."""
+
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, TypeVar
 
 from torch import is_grad_enabled, is_inference_mode_enabled
-from torch._C import (
-    _any_requires_grad,
-    _AutoDispatchBelowAutograd,
-    _dispatch_call_boxed,
-    _has_torch_function,
-)
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
+
+from opkiln._ops.torch_internals import (
+    any_requires_grad,
+    below_autograd,
+    call_boxed,
+    handle_of,
+    may_be_transformed,
+)
 
 _Result = TypeVar("_Result")
 
 
-def dispatcher_of(op: Callable[..., _Result]) -> Callable[..., _Result]:
-    """``op`` without its slow search for ``__torch_function__``, which the caller rules out."""
-    return MethodType(_dispatch_call_boxed, op._handle)  # type: ignore[attr-defined]
-
-
 def call(op: Callable[..., _Result], *args: Any) -> _Result:
-    """Calls an op, around its Python autograd wrapper unless a gradient is needed.
+    """Calls an op, around its Python autograd kernel unless a derivative may be needed.
 
-    The wrapper costs several microseconds, even under ``no_grad``.
+    That kernel costs several microseconds, even under ``no_grad``. No argument may be a list of
+    tensors, since their ``__torch_function__`` would be missed.
     """
-    if is_dynamo_compiling() or _has_torch_function(args):
+    if is_dynamo_compiling() or has_torch_function(args):
         return op(*args)
-    direct = dispatcher_of(op)
-    if is_inference_mode_enabled() or (is_grad_enabled() and _any_requires_grad(*args)):
-        return direct(*args)
-    with _AutoDispatchBelowAutograd():
-        return direct(*args)
+    if (
+        is_inference_mode_enabled()
+        or may_be_transformed()
+        or (is_grad_enabled() and any_requires_grad(*args))
+    ):
+        return call_boxed(handle_of(op), *args)
+    with below_autograd():
+        return call_boxed(handle_of(op), *args)

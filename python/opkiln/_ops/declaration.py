@@ -2,8 +2,9 @@
 
 import ast
 import dataclasses
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -21,6 +22,7 @@ class SizeRule:
     text: str
     terms: list[Term]
     is_bound: bool
+    is_sum: bool
 
     @property
     def bare_name(self) -> str | None:
@@ -46,11 +48,29 @@ class Argument:
     maximum: int | None
     any_strides: bool
     constant: bool
+    autocast: bool
+    batchable: bool
     added_to: str | None
 
     @property
     def is_tensor(self) -> bool:
-        return self.kind == "Tensor"
+        """One tensor, or a list of them."""
+        return self.kind in ("Tensor", "Tensor[]")
+
+    @property
+    def is_tensor_list(self) -> bool:
+        return self.kind == "Tensor[]"
+
+    @property
+    def dims(self) -> list[int]:
+        """The dimension of each of ``sizes``. Those after ``...`` count from the end."""
+        count = len(self.sizes)
+        before = count if self.ellipsis is None else self.ellipsis
+        return [*range(before), *range(before - count, 0)]
+
+    @functools.cached_property
+    def default_value(self) -> Any:
+        return ast.literal_eval(str(self.default))
 
     @property
     def range(self) -> str | None:
@@ -75,21 +95,22 @@ class Declaration:
     backward_ops: list[str]
     devices: list[str]
     cpu_kernels: list[str]  # Those that this process may run,
-    cpu_kernel: str  # and the one that it does.
+    cpu_kernel: str  # the one that it does,
+    absent_cpu_kernels: list[str]  # and those that need more of the processor.
 
     @property
     def full_name(self) -> str:
         return f"{self.library}::{self.name}"
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Argument]:
         return [arg for arg in self.args if arg.role != "output"]
 
-    @property
+    @functools.cached_property
     def mutated(self) -> list[Argument]:
         return [arg for arg in self.args if arg.role == "mutated"]
 
-    @property
+    @functools.cached_property
     def outputs(self) -> list[Argument]:
         return [arg for arg in self.args if arg.role == "output"]
 
@@ -106,7 +127,7 @@ class Declaration:
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
         """Names the inputs. The dispatcher leaves out trailing ones that have their default."""
         return {
-            arg.name: args[index] if index < len(args) else ast.literal_eval(str(arg.default))
+            arg.name: args[index] if index < len(args) else arg.default_value
             for index, arg in enumerate(self.inputs)
         }
 
@@ -122,10 +143,24 @@ def parse(description: bytes) -> list[Declaration]:
     ]
 
 
-def as_result(outputs: Sequence[torch.Tensor]) -> Any:
+def as_result(outputs: Sequence[Any]) -> Any:
     """What an op with these outputs returns: a tensor or a tuple."""
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def as_outputs(result: Any) -> tuple[torch.Tensor, ...]:
     return (result,) if isinstance(result, torch.Tensor) else tuple(result)
+
+
+def tensors_in(value: Any) -> Sequence[Any]:
+    """The tensors of an argument that is one, a list of them, or None."""
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Such an argument, with ``function`` applied to each of its tensors."""
+    if value is None:
+        return None
+    return list(map(function, value)) if isinstance(value, list | tuple) else function(value)

@@ -6,15 +6,17 @@ import dataclasses
 import functools
 import threading
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from opkiln._ops import native
-from opkiln._ops.autograd import Gradients
-from opkiln._ops.declaration import Declaration, as_outputs, as_result, parse
+from opkiln._ops.autocast import register_autocast
+from opkiln._ops.autograd import autograd_kernel
+from opkiln._ops.batching import run_batched
+from opkiln._ops.declaration import Declaration, parse
 from opkiln._ops.fake import run_fake
 from opkiln._ops.mutation import register_mutation
+from opkiln._ops.out_variant import register_out_variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,39 +30,22 @@ _libraries: dict[int, _Library] = {}  # By the address of their table.
 _lock = threading.RLock()
 
 
-def _run_out(op: Declaration, *args: Any, **outs: torch.Tensor) -> Any:
-    """The ``.out`` overload in PyTorch. It exists for export, so a copy costs nobody."""
-    results = as_outputs(op.packet.default(*args))
-    names = ["out"] if len(results) == 1 else [arg.name for arg in op.outputs]
-    for name, result in zip(names, results, strict=True):
-        if (outs[name].dtype, outs[name].device) != (result.dtype, result.device):
-            raise RuntimeError(
-                f"{op.full_name}: {name} must be {result.dtype} on {result.device}, "
-                f"got {outs[name].dtype} on {outs[name].device}"
-            )
-    for name, result in zip(names, results, strict=True):
-        if outs[name].shape != result.shape:
-            outs[name].resize_(result.shape)
-        outs[name].copy_(result)
-    return as_result([outs[name] for name in names])
-
-
 def _register_python_parts(ops: list[Declaration]) -> torch.library.Library | None:
     if not ops:
         return None
     handle = torch.library.Library(ops[0].library, "FRAGMENT")
     by_name = {op.name: op for op in ops}
     for op in ops:
-        handle.impl(f"{op.name}.out", functools.partial(_run_out, op), "CompositeExplicitAutograd")
+        register_out_variant(op, handle)
+        register_autocast(op, handle)
         torch.library.register_fake(op.full_name, functools.partial(run_fake, op), lib=handle)
+        torch.library.register_vmap(op.full_name, functools.partial(run_batched, op), lib=handle)
         # Even with no backward op: without a formula, PyTorch only warns and skips the gradient.
         if op.mutated:
             register_mutation(op, handle)
         else:
-            gradients = Gradients(op, [by_name[name] for name in op.backward_ops])
-            torch.library.register_autograd(
-                op.full_name, gradients.backward, setup_context=gradients.save, lib=handle
-            )
+            kernel = autograd_kernel(op, [by_name[name] for name in op.backward_ops])
+            handle.impl(op.name, kernel, "Autograd", with_keyset=True)
     return handle
 
 

@@ -1,17 +1,20 @@
 """The low-bit ops as functions."""
 
+from types import MethodType
+
 import torch
 from torch import is_inference_mode_enabled
-from torch._C import _has_torch_function
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 from opkiln._ops import ops
-from opkiln._ops.calls import call, dispatcher_of
+from opkiln._ops.calls import call
+from opkiln._ops.torch_internals import call_boxed, handle_of
 from opkiln._quant.view import as_packed
 from opkiln._quant.weight import PackedWeight
 
 _linear = ops.linear.default
-_linear_directly = dispatcher_of(_linear)
+_linear_directly = MethodType(call_boxed, handle_of(_linear))
 _embedding = ops.embedding.default
 _int4mv = ops.int4mv.default
 
@@ -34,7 +37,7 @@ def linear(
     # What call() would do, without two Python frames: they cost as much as a small product.
     if not is_dynamo_compiling() and is_inference_mode_enabled():
         args = (x, bias, activations, *qw._kept_arguments)
-        if not _has_torch_function(args):
+        if not has_torch_function(args):
             return _linear_directly(*args)
     return call(_linear, x, bias, activations, *qw._arguments())
 

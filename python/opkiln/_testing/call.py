@@ -1,14 +1,21 @@
 """One call of an op, which can be run on any kernel and varied in dtype, layout and size."""
 
-import ast
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from opkiln._ops import native
-from opkiln._ops.declaration import Argument, Declaration, as_outputs, dtype_name
+from opkiln._ops.declaration import (
+    Argument,
+    Declaration,
+    as_outputs,
+    dtype_name,
+    map_tensors,
+    tensors_in,
+)
 from opkiln._ops.shapes import Sizes, tensor_inputs
 
 # By name: each output, and each mutated argument as the call left it.
@@ -90,16 +97,21 @@ class Call:
         for arg in op.inputs:
             if arg.name not in given and arg.default is None:
                 raise TypeError(f"{op.full_name} needs a value for {arg.name}")
-            value = given[arg.name] if arg.name in given else ast.literal_eval(str(arg.default))
-            if arg.is_tensor and isinstance(value, torch.Tensor):
-                value = value.detach().cpu()
-            elif arg.is_tensor and not (arg.optional and value is None):
-                raise TypeError(f"{op.full_name}: {arg.name} must be a tensor, got {value!r}")
+            value = given.get(arg.name, arg.default_value)
+            if arg.is_tensor and not (arg.optional and value is None):
+                is_list = isinstance(value, list | tuple)
+                items = value if is_list else [value]
+                if is_list != arg.is_tensor_list or not all(map(torch.is_tensor, items)):
+                    kind = "a list of tensors" if arg.is_tensor_list else "a tensor"
+                    raise TypeError(f"{op.full_name}: {arg.name} must be {kind}, got {value!r}")
+                value = map_tensors(value, lambda tensor: tensor.detach().cpu())
             values[arg.name] = value
         return cls(op, values)
 
     def __str__(self) -> str:
         def show(value: Any) -> str:
+            if isinstance(value, list):
+                return f"[{', '.join(map(show, value))}]"
             is_tensor = isinstance(value, torch.Tensor)
             return f"{dtype_name(value.dtype)}{list(value.shape)}" if is_tensor else repr(value)
 
@@ -109,8 +121,18 @@ class Call:
     def tensors(self) -> list[tuple[Argument, torch.Tensor]]:
         return list(tensor_inputs(self.op, self.values))
 
-    def replace(self, changes: Mapping[str, Any]) -> "Call":
-        return Call(self.op, self.values | dict(changes))
+    def values_with(self, tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
+        """The inputs, with these in place of ``self.tensors``."""
+        rest = iter(tensors)
+        return self.values | {
+            arg.name: map_tensors(self.values[arg.name], lambda _: next(rest))
+            for arg in self.op.inputs
+            if arg.is_tensor
+        }
+
+    def with_tensor(self, index: int, tensor: torch.Tensor) -> "Call":
+        tensors = [tensor if at == index else it for at, (_, it) in enumerate(self.tensors)]
+        return Call(self.op, self.values_with(tensors))
 
     def suits(self, kernel: Kernel) -> bool:
         """Metal has no float64."""
@@ -118,8 +140,7 @@ class Call:
         return kernel.device != "mps" or torch.float64 not in dtypes
 
     def copies(self, device: str = "cpu", layout: Layout = dense) -> dict[str, Any]:
-        moved = {arg.name: layout(arg, tensor.to(device)) for arg, tensor in self.tensors}
-        return self.values | moved
+        return self.values_with(layout(arg, tensor.to(device)) for arg, tensor in self.tensors)
 
     def apply(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Results:
         """Calls the op, or a function that stands for it."""
@@ -137,8 +158,10 @@ class Call:
         values = self.copies(kernel.device, layout)
         with native.limited_to(kernel.isa), torch.no_grad():
             results = self.apply(self.op.packet.default, values)
-        for arg, before in self.tensors:
-            if arg.role != "mutated" and not has_same_bits(values[arg.name], before):
+        for (arg, before), (_, after) in zip(
+            self.tensors, tensor_inputs(self.op, values), strict=True
+        ):
+            if arg.role != "mutated" and not has_same_bits(after, before):
                 raise AssertionError(f"it wrote to {arg.name}, which is not declared mutated()")
         return {name: tensor.cpu() for name, tensor in results.items()}
 
@@ -146,18 +169,20 @@ class Call:
         """With each floating tensor in ``dtype``, as far as its declaration allows."""
         values = dict(self.values)
         for arg, tensor in self.tensors:
-            source = values.get(str(arg.dtype_source))
-            if isinstance(source, torch.Tensor):
-                values[arg.name] = tensor.to(source.dtype)
+            source = tensors_in(values.get(str(arg.dtype_source)))
+            if source and isinstance(source[0], torch.Tensor):
+                target = source[0].dtype
             elif tensor.is_floating_point() and dtype_name(dtype) in arg.dtypes:
-                values[arg.name] = tensor.to(dtype)
+                target = dtype
+            else:
+                continue
+            values[arg.name] = map_tensors(values[arg.name], operator.methodcaller("to", target))
         return Call(self.op, values)
 
     def emptied(self) -> Iterator["Call"]:
         """With each size that only tensors decide, in turn, cut to zero."""
-        free = [
-            it for it in Sizes(self.op, self.values).names if it.split("[")[0] not in self.values
-        ]
+        names = Sizes(self.op, self.values).names
+        free = [it for it in names if it.isidentifier() and it not in self.values]
         for name in ["...", *free]:
             sizes = Sizes(self.op, self.values)
             if name != "...":
@@ -167,10 +192,7 @@ class Call:
             else:
                 continue
             try:
-                cut = {
-                    arg.name: tensor[tuple(slice(size) for size in sizes.shape_of(arg))]
-                    for arg, tensor in self.tensors
-                }
+                cut = [it[tuple(map(slice, sizes.shape_of(arg)))] for arg, it in self.tensors]
             except RuntimeError:
                 continue  # A shape rule divides by this size.
-            yield self.replace(cut)
+            yield Call(self.op, self.values_with(cut))

@@ -12,7 +12,7 @@ _RELATIVE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 4e-3, torc
 
 
 @contextlib.contextmanager
-def blaming(subject: object) -> Iterator[None]:
+def errors_naming(subject: object) -> Iterator[None]:
     """Says what was being run when an op raised or a result was wrong."""
     try:
         yield

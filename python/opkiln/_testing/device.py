@@ -10,7 +10,7 @@ from opkiln._ops.declaration import Declaration, dtype_name
 from opkiln._testing import kernels
 from opkiln._testing.built_in_cases import CASES
 from opkiln._testing.call import REFERENCE, Call, kernels_on
-from opkiln._testing.compare import Tolerance, blaming
+from opkiln._testing.compare import Tolerance, errors_naming
 from opkiln._testing.samples import ODD_SIZES, RANDOM, ROUND_SIZES, draw
 
 _CHECKS = (
@@ -60,7 +60,7 @@ def judge(op: Declaration, device: str) -> Verdict:
         for call, tolerance in _calls(op, device):
             calls += 1
             try:
-                with blaming(call):
+                with errors_naming(call):
                     for check in _CHECKS:
                         with contextlib.suppress(kernels.Inapplicable):
                             check(kernels.Subject(call, present, tolerance))

@@ -9,9 +9,9 @@ import torch
 
 from opkiln._executorch.export import export
 from opkiln._executorch.program import load_program
-from opkiln._ops import registry
-from opkiln._testing.call import Call, Results
-from opkiln._testing.gradients import differentiable_inputs
+from opkiln._ops import registry, torch_internals
+from opkiln._testing.call import Call, Results, dense
+from opkiln._testing.gradients import requiring_grad
 from opkiln._testing.kernels import Inapplicable, Subject
 
 
@@ -21,8 +21,7 @@ def _eager(call: Call) -> Results:
 
 def check_opcheck(subject: Subject) -> str:
     values = subject.call.copies()
-    for name in differentiable_inputs(subject.call):
-        values[name].requires_grad_()
+    requiring_grad(subject.call, values)
     with torch.enable_grad():
         torch.library.opcheck(subject.call.op.packet.default, tuple(values.values()))
     return "schema, fake kernel and autograd registration"
@@ -38,7 +37,7 @@ def check_compile(subject: Subject) -> str:
     code = calls_op.__code__.replace()
     fresh = types.FunctionType(code, globals(), closure=calls_op.__closure__)
     compiled = torch.compile(fresh, backend="aot_eager", fullgraph=True, dynamic=True)
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+    with torch_internals.capturing_dynamic_shapes():
         subject.tolerance.check(call.apply(compiled, call.copies()), _eager(call))
     return "one graph, with dynamic shapes"
 
@@ -49,9 +48,8 @@ class _Module(torch.nn.Module):
         self._call = call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = dict(self._call.values)
-        for (arg, _), tensor in zip(self._call.tensors, tensors, strict=True):
-            values[arg.name] = tensor.clone() if arg.role == "mutated" else tensor
+        values = self._call.values_with(tensors)
+        values |= {arg.name: values[arg.name].clone() for arg in self._call.op.mutated}
         return tuple(self._call.apply(self._call.op.packet.default, values).values())
 
 
@@ -61,8 +59,7 @@ def check_executorch(subject: Subject) -> str:
     except ImportError as error:
         raise Inapplicable(str(error)) from None
     call = subject.call
-    copies = call.copies()
-    tensors = [copies[arg.name] for arg, _ in call.tensors]
+    tensors = [dense(*item) for item in call.tensors]
     expected = _eager(call)
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
         path = Path(folder) / "op.pte"

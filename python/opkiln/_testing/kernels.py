@@ -16,7 +16,7 @@ from opkiln._testing.call import (
     misaligned,
     scattered,
 )
-from opkiln._testing.compare import Tolerance, blaming
+from opkiln._testing.compare import Tolerance, errors_naming
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -55,7 +55,7 @@ def check_kernels(subject: Subject) -> str:
         raise Inapplicable("only the plain CPU kernel can run here")
     expected = subject.call.run()
     for kernel in others:
-        with blaming(kernel):
+        with errors_naming(kernel):
             subject.tolerance.check(subject.call.run(kernel), expected)
     return _names(others)
 
@@ -75,7 +75,7 @@ def check_dtypes(subject: Subject) -> str:
         call = subject.call.cast(torch.float32).cast(dtype)
         expected = call.cast(torch.float32).run()
         for kernel in subject.kernels_for(call):
-            with blaming(f"{kernel} in {dtype_name(dtype)}"):
+            with errors_naming(f"{kernel} in {dtype_name(dtype)}"):
                 subject.tolerance.check(call.run(kernel), expected, any_precision=True)
     return ", ".join(map(dtype_name, dtypes))
 
@@ -85,7 +85,7 @@ def check_strides(subject: Subject) -> str:
     for kernel in kernels:
         expected = subject.call.run(kernel)
         for layout in (misaligned, scattered):
-            with blaming(f"{kernel} on {layout.__name__} inputs"):
+            with errors_naming(f"{kernel} on {layout.__name__} inputs"):
                 subject.tolerance.check(subject.call.run(kernel, layout), expected)
     return _names(kernels)
 
@@ -102,10 +102,10 @@ def check_empty(subject: Subject) -> str:
             # So may the function, as torch.amax does.
             with contextlib.suppress(IndexError, RuntimeError, ValueError, ZeroDivisionError):
                 wanted = call.apply(subject.reference, call.copies())
-                with blaming(call):
+                with errors_naming(call):
                     subject.tolerance.check(expected, wanted, any_precision=True)
         for kernel in subject.kernels_for(call):
-            with blaming(f"{kernel} on {call}"):
+            with errors_naming(f"{kernel} on {call}"):
                 subject.tolerance.check(call.run(kernel), expected)
     if count == 0:
         raise Inapplicable("the op takes no empty input")

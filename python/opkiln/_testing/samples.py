@@ -1,13 +1,12 @@
 """Draws an op's inputs from its declaration."""
 
-import ast
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from opkiln._ops.declaration import Argument, Declaration, dtype_name
+from opkiln._ops.declaration import Argument, Declaration, dtype_name, tensors_in
 from opkiln._ops.shapes import Sizes
 from opkiln._testing.call import Call
 
@@ -27,7 +26,7 @@ def _dtype(arg: Argument, wanted: torch.dtype) -> torch.dtype:
 
 def _scalar(arg: Argument, dtype: torch.dtype, size: int) -> Any:
     if arg.default is not None:
-        return ast.literal_eval(arg.default)
+        return arg.default_value
     if arg.kind == "ScalarType":
         return _dtype(arg, dtype)
     if arg.choices:
@@ -43,6 +42,22 @@ def _random(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.rand(shape) * 1.9 - 0.95 if dtype.is_floating_point else torch.randint(2, shape)
 
 
+def _tensor(arg: Argument, shape: list[int], dtype: torch.dtype, make: Any) -> torch.Tensor:
+    tensor = _random(shape, dtype) if make is RANDOM else make(shape)
+    is_chosen = not tensor.is_floating_point() and dtype_name(tensor.dtype) in arg.dtypes
+    return tensor if is_chosen else tensor.to(dtype)
+
+
+def _list_shapes(arg: Argument, whole: list[int]) -> list[list[int]]:
+    """Two shapes, which share each ``*`` size unevenly."""
+    first, second = list(whole), list(whole)
+    for dim, rule in zip(arg.dims, arg.sizes, strict=True):
+        if rule.is_sum:
+            first[dim] = whole[dim] // 3
+            second[dim] -= first[dim]
+    return [first, second]
+
+
 def draw(op: Declaration, case: Case, dtype: torch.dtype, sizes: Sequence[int] = ODD_SIZES) -> Call:
     """Each floating tensor is in ``dtype``, if it may be. ``sizes`` serve those left open."""
     values: dict[str, Any] = {
@@ -52,15 +67,17 @@ def draw(op: Declaration, case: Case, dtype: torch.dtype, sizes: Sequence[int] =
     tensors = [it for it in op.inputs if it.is_tensor and (it.name in case or not it.optional)]
     known = Sizes(op, values)
     known.ellipsis = case.get("...", (3, 23))
+    known.names |= {f"len({arg.name})": _LIST_LENGTH for arg in tensors if arg.is_tensor_list}
     spare = itertools.cycle(sizes)
     for name in (rule.bare_name for arg in tensors for rule in arg.sizes):
         if name is not None and name not in known.names:
             known.names[name] = case[name] if name in case else next(spare)
     for arg in tensors:
-        source = values.get(str(arg.dtype_source))
-        kind = _dtype(arg, dtype) if source is None else getattr(source, "dtype", source)
-        shape, make = known.shape_of(arg), case.get(arg.name, RANDOM)
-        tensor = _random(shape, kind) if make is RANDOM else make(shape)
-        is_chosen = not tensor.is_floating_point() and dtype_name(tensor.dtype) in arg.dtypes
-        values[arg.name] = tensor if is_chosen else tensor.to(kind)
+        source = tensors_in(values.get(str(arg.dtype_source)))
+        kind = getattr(source[0], "dtype", source[0]) if source else _dtype(arg, dtype)
+        shapes = (
+            _list_shapes(arg, known.shape_of(arg)) if arg.is_tensor_list else [known.shape_of(arg)]
+        )
+        drawn = [_tensor(arg, shape, kind, case.get(arg.name, RANDOM)) for shape in shapes]
+        values[arg.name] = drawn if arg.is_tensor_list else drawn[0]
     return Call(op, values)

@@ -97,7 +97,9 @@ void declare_weight(Op<Args>& op, const Shapes& shapes) {
 }
 
 void declare_linear(Op<AqlmLinearArgs>& op, const Shapes& shapes) {
-  op.input(&AqlmLinearArgs::input, "input", shapes.input, kFloats, "The activations.");
+  op.input(&AqlmLinearArgs::input, "input", shapes.input, kFloats, "The activations.")
+      .autocast()
+      .batchable();
   declare_weight(op, shapes);
   op.input(&AqlmLinearArgs::bias, "bias", shapes.bias, kFloats, "Added to each token's result.")
       .defaults_to("None")
@@ -123,7 +125,8 @@ OPKILN_OP(code2x8_lut_matmat, AqlmLinearArgs) {
 OPKILN_OP(_aqlm_linear_backward, AqlmBackwardArgs) {
   op.doc("The gradient of aqlm_linear's input, grad_output w.");
   op.input(&AqlmBackwardArgs::grad_output, "grad_output", kAnyScheme.output, kFloats,
-           "The gradient of the products.");
+           "The gradient of the products.")
+      .batchable();
   declare_weight(op, kAnyScheme);
   op.output(&AqlmBackwardArgs::grad_input, "grad_input", kAnyScheme.input, dtype_of("grad_output"),
             "The gradient of the activations.");

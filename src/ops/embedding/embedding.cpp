@@ -34,7 +34,8 @@ Status check_indices(const EmbeddingArgs& args) {
 OPKILN_OP(embedding, EmbeddingArgs) {
   op.doc("Dequantizes chosen rows of a packed weight, the same one that linear takes.");
   op.input(&EmbeddingArgs::indices, "indices", "[...]", DType::kInt32 | DType::kInt64,
-           "The rows to read. One out of range is an error on the CPU, and gives zeros on a GPU.");
+           "The rows to read. One out of range is an error on the CPU, and gives zeros on a GPU.")
+      .batchable();
   op.dtype(&EmbeddingArgs::dtype, "dtype", kFloats, "The dtype of the result.");
   quant::declare_packed_weight(op);
   op.output(&EmbeddingArgs::rows, "rows", "[..., in_features]", dtype_of("dtype"),

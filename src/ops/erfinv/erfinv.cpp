@@ -29,7 +29,7 @@ Status erfinv_backward_reference(const ErfinvArgs& args, Context& context) {
 
 OPKILN_OP(erfinv, ErfinvArgs) {
   op.doc("The inverse error function, within 3 units in the last place in float32.");
-  op.input(&ErfinvArgs::x, "x", "[...]", kReals, "Values from -1 to 1.");
+  op.input(&ErfinvArgs::x, "x", "[...]", kReals, "Values from -1 to 1.").batchable();
   op.output(&ErfinvArgs::result, "y", "[...]", dtype_of("x"),
             "Infinite at -1 and 1, and NaN beyond.");
   op.backward("_erfinv_backward");
@@ -40,8 +40,9 @@ OPKILN_OP(erfinv, ErfinvArgs) {
 // From x rather than y: the slope would magnify y's rounding up to 30 times.
 OPKILN_OP(_erfinv_backward, ErfinvArgs) {
   op.doc("The gradient of erfinv's x.");
-  op.input(&ErfinvArgs::x, "x", "[...]", kReals, "What erfinv took.");
-  op.input(&ErfinvArgs::grad_y, "grad_y", "[...]", dtype_of("x"), "The gradient of its result.");
+  op.input(&ErfinvArgs::x, "x", "[...]", kReals, "What erfinv took.").batchable();
+  op.input(&ErfinvArgs::grad_y, "grad_y", "[...]", dtype_of("x"), "The gradient of its result.")
+      .batchable();
   op.output(&ErfinvArgs::result, "grad_x", "[...]", dtype_of("x"), "The gradient of x.");
   op.kernel(Device::kCpu, erfinv_backward_reference);
   op.kernel(OPKILN_SIMD_VERSIONS(erfinv_backward));

@@ -40,7 +40,9 @@ Status int4mv_reference(const Int4mvArgs& args, Context& context) {
 
 OPKILN_OP(int4mv, Int4mvArgs) {
   op.doc("Multiplies by plain 4-bit rows, with no packing step: w = scale * (code - 8) + zero.");
-  op.input(&Int4mvArgs::a, "A", "[..., K]", kFloats, "The activations, which are not rounded.");
+  op.input(&Int4mvArgs::a, "A", "[..., K]", kFloats, "The activations, which are not rounded.")
+      .autocast()
+      .batchable();
   op.input(&Int4mvArgs::b, "B", "[N, K / 2]", DType::kUInt8,
            "Two codes in each byte, the even column in the low nibble.");
   op.scalar(&Int4mvArgs::group_size, "group_size",

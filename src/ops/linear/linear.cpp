@@ -19,7 +19,9 @@ Status linear_backward_reference(const LinearBackwardArgs& args, Context& contex
 
 OPKILN_OP(linear, LinearArgs) {
   op.doc("Multiplies activations by a packed weight of 1 to 8 bits: y = x w^T + bias.");
-  op.input(&LinearArgs::x, "x", "[..., in_features]", kFloats, "The activations.");
+  op.input(&LinearArgs::x, "x", "[..., in_features]", kFloats, "The activations.")
+      .autocast()
+      .batchable();
   op.input(&LinearArgs::bias, "bias", "[out_features]", kFloats, "Added to each token's result.")
       .added_to("y");
   op.choice(&LinearArgs::activations, "activations", quant::kActivationNames,
@@ -35,7 +37,8 @@ OPKILN_OP(linear, LinearArgs) {
 OPKILN_OP(_linear_backward, LinearBackwardArgs) {
   op.doc("The gradient of linear's input, grad_y w. Any rounding of x passes it straight through.");
   op.input(&LinearBackwardArgs::grad_y, "grad_y", "[..., out_features]", kFloats,
-           "The gradient of the products.");
+           "The gradient of the products.")
+      .batchable();
   quant::declare_packed_weight(op);
   op.output(&LinearBackwardArgs::grad_x, "grad_x", "[..., in_features]", dtype_of("grad_y"),
             "The gradient of the activations.");

@@ -141,6 +141,13 @@ Status read_list(::executorch::aten::ArrayRef<int64_t> values, const Argument& a
   return Status::success();
 }
 
+Status read_tensors(::executorch::aten::ArrayRef<Tensor> tensors, const Argument& arg,
+                    core::Frame& frame) {
+  OPKILN_TRY(frame.emplace_tensor_list(arg, tensors.size()));
+  for (const Tensor& tensor : tensors) OPKILN_TRY(read_tensor(tensor, arg, frame));
+  return Status::success();
+}
+
 template <class T>
 Status assign(const Argument& arg, core::Frame& frame, T value) {
   frame.emplace<T>(arg) = value;
@@ -152,6 +159,9 @@ Status read_argument(const et::EValue& value, const Argument& arg, core::Frame& 
   if (arg.optional && value.isNone()) return Status::success();
   const Kind kind = arg.kind;
   if (kind == Kind::kTensor && value.isTensor()) return read_tensor(value.toTensor(), arg, frame);
+  if (kind == Kind::kTensorList && value.isTensorList()) {
+    return read_tensors(value.toTensorList(), arg, frame);
+  }
   if (kind == Kind::kChoice && value.isString()) return frame.set_choice(arg, value.toString());
   if (kind == Kind::kIntList && value.isIntList()) return read_list(value.toIntList(), arg, frame);
   if (kind == Kind::kInt && value.isInt()) return assign(arg, frame, value.toInt());

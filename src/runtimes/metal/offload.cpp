@@ -33,7 +33,7 @@ double threshold() {
 
 bool has_float64(const core::Operator& op, core::Frame& frame) {
   return std::any_of(op.args.begin(), op.args.end(), [&](const core::Argument& arg) {
-    const TensorView* view = arg.is_tensor() ? frame.find<TensorView>(arg) : nullptr;
+    const TensorView* view = frame.tensors(arg).first;
     return view != nullptr && view->dtype == DType::kFloat64;
   });
 }

@@ -56,7 +56,25 @@ Status read_list(StableListHandle handle, const Argument& arg, core::Frame& fram
   return Status::success();
 }
 
-Status read_argument(StableIValue slot, const Argument& arg, core::Frame& frame, Tensor& owner) {
+Status read_tensors(StableListHandle handle, const Argument& arg, core::Frame& frame,
+                    TorchHost& host) {
+  const std::unique_ptr<StableListOpaque, decltype(&torch_delete_list)> owner(handle,
+                                                                              torch_delete_list);
+  size_t size = 0;
+  OPKILN_REQUIRE(torch_list_size(handle, &size) == 0, "can't read %s", arg.name);
+  Status status = frame.emplace_tensor_list(arg, size);
+  // The list doesn't free its tensors, so each is taken even after an error.
+  for (size_t index = 0; index < size; ++index) {
+    StableIValue item = 0;
+    OPKILN_REQUIRE(torch_list_get_item(handle, index, &item) == 0, "can't read %s", arg.name);
+    auto* const tensor = host.keep(Tensor(unbox<AtenTensorHandle>(item)));
+    if (status.ok()) status = view_tensor(tensor, arg, frame);
+  }
+  return status;
+}
+
+Status read_argument(StableIValue slot, const Argument& arg, core::Frame& frame, TorchHost& host,
+                     Tensor& owner) {
   if (arg.optional) {
     const std::unique_ptr<StableIValue> present(unbox<StableIValue*>(slot));
     if (present == nullptr) return Status::success();
@@ -67,7 +85,7 @@ Status read_argument(StableIValue slot, const Argument& arg, core::Frame& frame,
       owner.reset(unbox<AtenTensorHandle>(slot));
       return view_tensor(owner.get(), arg, frame);
     case Kind::kTensorList:
-      return Status::error("can't read %s", arg.name);
+      return read_tensors(unbox<StableListHandle>(slot), arg, frame, host);
     case Kind::kChoice:
       return read_choice(unbox<StringHandle>(slot), arg, frame);
     case Kind::kIntList:
@@ -95,7 +113,8 @@ __attribute__((noinline)) void run_boxed(int slot, StableIValue* stack) {
   std::string error;
   // Every argument is read even after an error, since reading is what frees it.
   for (int index = 0; index < op.input_count; ++index) {
-    const Status status = read_argument(stack[index], op.args[index], frame, host.tensor(index));
+    const Status status =
+        read_argument(stack[index], op.args[index], frame, host, host.tensor(index));
     if (!status.ok() && error.empty()) error = status.message();
   }
   if (!error.empty()) throw std::runtime_error(op.full_name + ": " + error);

@@ -23,11 +23,13 @@ Status TorchHost::shrink_output(int index, const TensorView& view) {
 }
 
 Status TorchHost::make_contiguous(int index, TensorView& view) {
-  const Tensor source = std::move(tensors_[index]);
+  auto* const source = static_cast<AtenTensorHandle>(view.handle);
   core::set_contiguous_strides(view);
-  OPKILN_TRY(allocate_output(index, view));
-  OPKILN_REQUIRE(aoti_torch_copy_(tensors_[index].get(), source.get(), 0) == 0,
-                 "can't make a contiguous copy of %s", op_.args[index].name);
+  auto* const copy = keep(allocate(view));
+  OPKILN_REQUIRE(copy != nullptr, "out of memory for a contiguous copy of %s",
+                 op_.args[index].name);
+  OPKILN_REQUIRE(aoti_torch_copy_(copy, source, 0) == 0, "can't make a contiguous copy of %s",
+                 op_.args[index].name);
   return Status::success();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "core/call.h"
 #include "runtimes/torch/mps.h"
@@ -16,6 +17,9 @@ class TorchHost final : public Lending<core::Host> {
 
   Tensor& tensor(int index) { return tensors_[index]; }
 
+  // Owns a list's tensor, or a copy, until the call ends.
+  AtenTensorHandle keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)).get(); }
+
   metal::Encoder* metal_encoder() override { return mps_.if_available(); }
   Status allocate_output(int index, TensorView& view) override;
   Status shrink_output(int index, const TensorView& view) override;
@@ -24,6 +28,7 @@ class TorchHost final : public Lending<core::Host> {
  private:
   const core::Operator& op_;
   std::array<Tensor, detail::kMaxArgs> tensors_;
+  std::vector<Tensor> kept_;
   MpsEncoder mps_;
 };
 

@@ -1,6 +1,7 @@
 // Small ops that between them use every feature of a declaration.
 #include <algorithm>
 #include <cinttypes>
+#include <numeric>
 #include <optional>
 
 #include "opkiln/op.h"
@@ -113,11 +114,83 @@ Status store(const StoreArgs& args, Context& /*context*/) {
   return Status::success();
 }
 
+struct JoinArgs {
+  TensorList parts;
+  std::optional<TensorList> biases;
+  TensorView joined;
+  TensorView firsts;
+};
+
+Status join(const JoinArgs& args, Context& /*context*/) {
+  auto* next = args.joined.as<float>();
+  for (int index = 0; index < args.parts.size; ++index) {
+    const TensorView& part = args.parts[index];
+    args.firsts.as<int64_t>()[index] = next - args.joined.as<float>();
+    next = std::copy_n(part.as<float>(), part.numel(), next);
+  }
+  for (const TensorView& bias : args.biases.value_or(TensorList{})) {
+    for (int64_t index = 0; index < args.joined.numel(); ++index) {
+      args.joined.as<float>()[index] += bias.as<float>()[index % bias.size(0)];
+    }
+  }
+  return Status::success();
+}
+
+struct JoinBackwardArgs {
+  TensorView grad_joined;
+  std::optional<TensorList> biases;
+  TensorView grad_parts;
+};
+
+Status join_backward(const JoinBackwardArgs& args, Context& /*context*/) {
+  std::copy_n(args.grad_joined.as<float>(), args.grad_joined.numel(), args.grad_parts.as<float>());
+  return Status::success();
+}
+
+// The running sum over every dimension, so no index of "..." stands on its own.
+struct RunningSumArgs {
+  TensorView x;
+  TensorView sums;
+};
+
+Status running_sum(const RunningSumArgs& args, Context& /*context*/) {
+  std::partial_sum(args.x.as<float>(), args.x.as<float>() + args.x.numel(), args.sums.as<float>());
+  return Status::success();
+}
+
 }  // namespace
+
+OPKILN_OP(join, JoinArgs) {
+  op.doc("Concatenates rows, and adds each bias to them.");
+  op.input(&JoinArgs::parts, "parts", "[*M, C]", DType::kFloat32, "The rows.");
+  op.input(&JoinArgs::biases, "biases", "[C]", dtype_of("parts"), "Added to each row.")
+      .defaults_to("None")
+      .constant();
+  op.output(&JoinArgs::joined, "joined", "[M, C]", dtype_of("parts"), "All rows.");
+  op.output(&JoinArgs::firsts, "firsts", "[len(parts)]", DType::kInt64, "Where each part starts.");
+  op.backward("join_backward");
+  op.kernel(Device::kCpu, join);
+}
+
+OPKILN_OP(join_backward, JoinBackwardArgs) {
+  using Args = JoinBackwardArgs;
+  op.doc("The gradient of join.");
+  op.input(&Args::grad_joined, "grad_joined", "[M, C]", DType::kFloat32, "That of all rows.");
+  op.input(&Args::biases, "biases", "[C]", DType::kFloat32, "Unused.");
+  op.output(&Args::grad_parts, "grad_parts", "[M, C]", DType::kFloat32, "Those of the parts.");
+  op.kernel(Device::kCpu, join_backward);
+}
+
+OPKILN_OP(running_sum, RunningSumArgs) {
+  op.doc("The running sum of all elements.");
+  op.input(&RunningSumArgs::x, "x", "[...]", DType::kFloat32, "The values.");
+  op.output(&RunningSumArgs::sums, "sums", "[...]", dtype_of("x"), "The sums.");
+  op.kernel(Device::kCpu, running_sum);
+}
 
 OPKILN_OP(affine, AffineArgs) {
   op.doc("x * factor + bias + shift.");
-  op.input(&AffineArgs::x, "x", "[..., C]", kFloats, "The values.");
+  op.input(&AffineArgs::x, "x", "[..., C]", kFloats, "The values.").batchable();
   op.scalar(&AffineArgs::factor, "factor", "What to multiply by.");
   op.input(&AffineArgs::bias, "bias", "[C]", dtype_of("x"), "Added to each row.")
       .defaults_to("None")

@@ -38,6 +38,11 @@ Status sums_nothing_to_one(const DoubleArgs& args, Context& /*context*/) {
   return Status::success();
 }
 
+// Right only while the tensor has its example's two dimensions.
+Status mixes_samples(const DoubleArgs& args, Context& context) {
+  return args.x.rank <= 2 ? multiply<200>(args, context) : multiply<100>(args, context);
+}
+
 ArgOptions declare(Op<DoubleArgs>& op, Op<DoubleArgs>::Kernel* kernel,
                    DTypes dtypes = DType::kFloat32, const char* result_shape = "[...]") {
   op.doc("Twice x, or so it *claims* | <b>.");
@@ -52,6 +57,7 @@ ArgOptions declare(Op<DoubleArgs>& op, Op<DoubleArgs>::Kernel* kernel,
 OPKILN_OP(wrong_factor, DoubleArgs) { declare(op, multiply<201>); }
 OPKILN_OP(confuses_halves, DoubleArgs) { declare(op, confuses_halves, kFloats); }
 OPKILN_OP(ignores_strides, DoubleArgs) { declare(op, multiply<200>).any_strides(); }
+OPKILN_OP(mixes_samples, DoubleArgs) { declare(op, mixes_samples).batchable(); }
 OPKILN_OP(clears_its_input, DoubleArgs) { declare(op, clears_its_input); }
 OPKILN_OP(depends_on_threads, DoubleArgs) { declare(op, depends_on_threads); }
 OPKILN_OP(sums_nothing_to_one, DoubleArgs) {
