@@ -12,7 +12,7 @@ import torch
 
 import opkiln
 from opkiln._cli import main
-from opkiln._kit import build
+from opkiln._kit import cmake
 from opkiln._ops import native
 from support import ROOT, needs_executorch
 
@@ -50,7 +50,7 @@ def test_load_builds_once_and_sees_an_edited_header(tmp_path, monkeypatch):
     second = opkiln.load([str(folder / "add.cpp")])
     assert [ops.add(torch.tensor(1.0)).item() for ops in (first, second)] == [2, 3]
 
-    monkeypatch.setattr(build, "_build", lambda *_: pytest.fail("it was built again"))
+    monkeypatch.setattr(cmake, "_tool", lambda *_: pytest.fail("it was built again"))
     assert opkiln.load(folder / "add.cpp") is second
 
     # Another copy of a library is another op of the same name.
@@ -58,6 +58,82 @@ def test_load_builds_once_and_sees_an_edited_header(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=f"another op named {second.name}::add"):
         opkiln.load_library(twin)
     assert second.add(torch.tensor(1.0)) == 3
+
+
+def test_load_sees_every_file_that_the_compiler_reads(tmp_path, monkeypatch):
+    first, second = tmp_path / "first #1", tmp_path / "second"
+    first.mkdir()
+    second.mkdir()
+    monkeypatch.setenv("CPATH", f"{first}{os.pathsep}{second}")
+    source = SOURCE.replace("SHAPE", '"[]"').replace('#include "amount.h"', "#include HEADER")
+    source = f"#define HEADER <amount.h>\n{source}"
+    # A header is edited with no new size or time, and then hidden by an earlier one.
+    for folder, amount in [(second, 1), (second, 2), (first, 3)]:
+        (folder / "amount.h").write_text(f"constexpr float kAmount = {amount};")
+        os.utime(folder / "amount.h", (1, 1))
+        assert opkiln.load(source).add(torch.tensor(0.0)) == amount
+    for folder in (first, second):
+        (folder / "amount.h").unlink()
+    with pytest.raises(RuntimeError, match=r"amount\.h"):
+        opkiln.load(source)
+
+
+def test_a_shaders_headers_are_dependencies(tmp_path):
+    (tmp_path / "gain.h").write_text("")
+    texts = {"a.cpp": "", "a.metal": f'#include "{tmp_path / "gain.h"}"'}
+    package = native.packaged_library("opkiln_ops").parent / "cmake" / "opkiln"
+    (tmp_path / "project").mkdir()
+    project = cmake.Project(tmp_path / "project", [], texts, package, cuda=False)
+    assert tmp_path / "gain.h" in project.dependencies(project.compile_commands("shaded"))
+
+
+PROJECTION = """
+#include "opkiln/packed_weight.h"
+using namespace opkiln;
+struct Args : quant::PackedWeightArgs { TensorView x, y; };
+static Status project(const Args& args, Context& context) {
+  return quant::matmul(args.x, quant::PackedWeight(args), std::nullopt,
+                       quant::Activations::kFloat, args.y, context);
+}
+static Status backward(const Args& args, Context& context) {
+  return quant::matmul_backward(args.x, quant::PackedWeight(args), args.y, context);
+}
+OPKILN_OP(project, Args) {
+  op.doc("x w^T");
+  op.input(&Args::x, "x", "[..., in_features]", kFloats, "In.").autocast().batchable();
+  quant::declare_packed_weight(op);
+  op.output(&Args::y, "y", "[..., out_features]", dtype_of("x"), "Out.");
+  op.backward("project_backward");
+  op.kernel(Device::kCpu, project);
+}
+OPKILN_OP(project_backward, Args) {
+  op.doc("grad_y w");
+  op.input(&Args::x, "grad_y", "[..., out_features]", kFloats, "In.");
+  quant::declare_packed_weight(op);
+  op.output(&Args::y, "grad_x", "[..., in_features]", dtype_of("grad_y"), "Out.");
+  op.kernel(Device::kCpu, backward);
+}
+"""
+EXPONENTIAL = """
+#include "opkiln/simd/exp.h"
+namespace OPKILN_SIMD {
+void exponentials(float* x) { opkiln::simd::store(x, opkiln::simd::exp(opkiln::simd::load(x))); }
+}
+"""
+
+
+@needs_executorch
+def test_an_outside_op_multiplies_by_a_packed_weight():
+    ops = opkiln.load({"project.cpp": PROJECTION, "exp_simd.cpp": EXPONENTIAL})
+    weight, x = opkiln.quantize_weight(torch.randn(40, 96), 3, symmetric=False), torch.randn(5, 96)
+    assert torch.equal(ops.project(x, *weight.op_arguments()), opkiln.linear(x, weight))
+    report = opkiln.testing.check_op(
+        ops.project,
+        (x, *weight.op_arguments()),
+        reference=lambda x, *_: x @ weight.dequantize().T,
+        skip=["empty", "opcheck", "compile"],
+    )
+    assert all(report[name].startswith("passed") for name in ("gradients", "executorch"))
 
 
 def test_load_shows_the_compilers_error_or_the_declarations():

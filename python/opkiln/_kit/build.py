@@ -1,12 +1,11 @@
-"""Builds ops on the spot, through the same CMake function that a package uses."""
+"""Builds ops on the spot, and keeps the library until something that it was built from changes."""
 
+import contextlib
 import hashlib
+import json
 import os
 import platform
 import re
-import shutil
-import subprocess
-import sysconfig
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 
 from opkiln._base.files import PathLike, replacing, user_cache
 from opkiln._base.packages import SUFFIX
+from opkiln._kit.cmake import Project
 from opkiln._kit.libraries import load_library
 from opkiln._kit.names import check_namespace
 from opkiln._ops import native
@@ -24,21 +24,14 @@ Sources = PathLike | Iterable[PathLike] | Mapping[str, str]
 
 _SUFFIXES = (".cpp", ".cc", ".cxx", ".cu", ".metal", ".h", ".hpp", ".cuh")
 _TOOLCHAIN_VARIABLES = ("CXX", "CXXFLAGS", "LDFLAGS", "CUDACXX", "CUDAFLAGS", "CUDAARCHS")
-_LOCAL_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
-
-_PROJECT = """\
-cmake_minimum_required(VERSION 3.24)
-project(ops LANGUAGES CXX)
-find_package(opkiln REQUIRED)
-opkiln_add_ops(${NAME} SOURCES ${SOURCES})
-"""
 
 
 def load(sources: Sources, name: str | None = None) -> Any:
     """Compiles ops, registers them in both runtimes and returns their ``torch.ops`` namespace.
 
-    The library is cached, in ``$OPKILN_CACHE`` or ``~/.cache/opkiln``, until a source or a header
-    that it includes in quotes changes. A failed build raises RuntimeError with the compiler's text.
+    The library is cached, in ``$OPKILN_CACHE`` or ``~/.cache/opkiln``. Each call asks the compiler
+    which files the sources read, and builds again if one has changed. A failed build raises
+    RuntimeError with the compiler's text.
 
     Args:
         sources: C++ source text, one or more paths, or a mapping from file names to source text.
@@ -46,18 +39,21 @@ def load(sources: Sources, name: str | None = None) -> Any:
             be loaded again in the same process. Name it if you will keep a .pte.
     """
     paths, texts = _gather(sources)
+    if name is not None:
+        check_namespace(name)
     package = native.packaged_library("opkiln_ops").parent / "cmake" / "opkiln"
     has_cuda = any(str(file).endswith(".cu") for file in (*paths, *texts))
     cuda = has_cuda and torch.cuda.is_available()
-    digest = _fingerprint(paths, texts, package, cuda)
-    name = f"ops_{digest[:12]}" if name is None else check_namespace(name)
-    library = _cache_folder() / f"lib{name}_{digest[:32]}{SUFFIX}"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-            built = _build(name, paths, texts, package, cuda, Path(folder))
-            with replacing(library) as file:
-                file.write(built.read_bytes())
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        project = Project(Path(folder), paths, texts, package, cuda)
+        digest = _fingerprint(project, name)
+        namespace = name or f"ops_{digest[:12]}"
+        library = _cache_folder() / f"lib{namespace}_{digest[:32]}{SUFFIX}"
+        if not library.exists():
+            built = project.build(namespace)
+            if _fingerprint(project, name) != digest:
+                raise RuntimeError("a source or header changed during the build; load them again")
+            _store(library, built.read_bytes())
     return load_library(library)
 
 
@@ -89,68 +85,44 @@ def _gather(sources: Sources) -> tuple[list[Path], dict[str, str]]:
     return paths, texts
 
 
-def _fingerprint(paths: list[Path], texts: dict[str, str], package: Path, cuda: bool) -> str:
-    kit = [*package.iterdir(), *(package.parents[2] / "include").rglob("*.*")]
-    contents = {path: path.read_bytes() for path in sorted(kit)}
-    pending = list(paths)
-    while pending:
-        path = pending.pop().resolve()
-        if path not in contents and path.is_file():
-            contents[path] = path.read_bytes()
-            included = _LOCAL_INCLUDE.findall(contents[path])
-            pending += [path.parent / os.fsdecode(file) for file in included]
+def _fingerprint(project: Project, name: str | None) -> str:
+    """A hash of all that decides the library, but not of where its files lie."""
+    kit = [*sorted(project.package.iterdir()), project.package.parents[1] / "libopkiln_ops.a"]
     settings = [os.environ.get(variable) for variable in _TOOLCHAIN_VARIABLES]
-    system = (platform.machine(), platform.libc_ver(), cuda)
-    names = [path.name for path in paths]
-    facts = (names, list(contents.values()), texts, settings, system)
+    system = (platform.machine(), platform.libc_ver(), project.cuda)
+    setup = _hash([[*map(_hash_file, kit)], settings, system])
+    commands = _commands(project, name or "unnamed", setup)
+    files = [*project.sources, *project.dependencies(commands)]
+    return _hash([setup, [(file.name, _hash_file(file)) for file in files]])
+
+
+def _commands(project: Project, name: str, setup: str) -> list[list[str]]:
+    """The compiler's command lines. They are cached, since CMake takes a second to write them."""
+    where = [str(project.package), os.environ.get("PATH"), *map(str, project.paths)]
+    stored = _cache_folder() / "commands" / f"{_hash([setup, name, where, [*project.texts]])}.json"
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        commands = json.loads(stored.read_bytes())
+        if all(Path(command[0]).exists() for command in commands):
+            return commands
+    commands = project.compile_commands(name)
+    _store(stored, json.dumps(commands).encode())
+    return commands
+
+
+def _hash(facts: Any) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _store(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(data)
 
 
 def _cache_folder() -> Path:
     return Path(os.environ.get("OPKILN_CACHE") or user_cache()).absolute()
-
-
-def _tool(name: str) -> str:
-    # Beside this Python first, since a notebook's environment is rarely activated.
-    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
-    if found is None:
-        raise RuntimeError(f"building ops needs {name}; install it with `pip install {name}`")
-    return found
-
-
-def _build(
-    name: str, paths: list[Path], texts: dict[str, str], package: Path, cuda: bool, folder: Path
-) -> Path:
-    (folder / "CMakeLists.txt").write_text(_PROJECT)
-    for file, text in texts.items():
-        (folder / file).write_text(text, encoding="utf-8")
-    options = {
-        "NAME": name,
-        "SOURCES": ";".join([*map(str, paths), *texts]),
-        "opkiln_DIR": package,
-        "OPKILN_CUDA": "ON" if cuda else "OFF",
-        "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_MAKE_PROGRAM": _tool("ninja"),
-    }
-    build = folder / "build"
-    defines = [f"-D{key}={value}" for key, value in options.items()]
-    for command in (
-        [_tool("cmake"), "-S", folder, "-B", build, "-GNinja", *defines],
-        [_tool("cmake"), "--build", build, "--target", f"{name}_ops"],
-    ):
-        result = subprocess.run(
-            [str(word) for word in command],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if result.returncode != 0:
-            raise RuntimeError(f"the ops failed to build:\n{_diagnostics(result.stdout, folder)}")
-    return build / f"lib{name}_ops{SUFFIX}"
-
-
-def _diagnostics(log: str, folder: Path) -> str:
-    """The compiler's own text, without progress lines and command lines."""
-    log = re.sub(r"^FAILED: .*\n.*\n|^(\[\d+/\d+\]|--|ninja:) .*\n", "", log, flags=re.MULTILINE)
-    return log.replace(f"{folder}{os.sep}", "").strip()
