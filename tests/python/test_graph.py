@@ -102,6 +102,7 @@ def test_the_glue_ops_match_torch():
     x, other, rows = torch.randn(7, 5).half(), torch.randn(7, 3).half(), torch.tensor([[6, 0, 6]])
     assert torch.equal(ops._take_rows(x, rows), x[rows])
     assert torch.equal(ops._concatenate(x, other), torch.cat([x, other], 1))
+    assert torch.equal(ops._add(x, x.flip(0)), x + x.flip(0))
     assert torch.equal(ops._scale(x, 0.3, torch.bfloat16), (x.float() * 0.3).bfloat16())
     assert [it.tolist() for it in ops._one_sequence(rows)] == [[6, 0, 6], 2]
     with pytest.raises(RuntimeError, match="indices must be from 0 to 6, got 7"):

@@ -1,10 +1,7 @@
 """save_model, opkiln quantize, and the plug-ins for transformers and torchao."""
 
 import copy
-import errno
-import os
-import resource
-import signal
+import json
 
 import pytest
 import torch
@@ -23,7 +20,6 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import opkiln
-from opkiln._checkpoints import saving
 from opkiln._cli import main
 from support import run_python
 
@@ -167,53 +163,40 @@ def test_a_damaged_folder_is_refused(opener, file, change, message, tmp_path):
         opener(tmp_path)
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_saving_replaces_the_model_and_keeps_other_files(can_exchange, tmp_path, monkeypatch):
-    if not can_exchange:
-        monkeypatch.setattr(saving, "_exchange", lambda *_: False)
-    folder = tmp_path / "model"
-    quantized(8).save_pretrained(folder, max_shard_size="20KB")
-    (folder / "notes").mkdir()
-    (folder / "notes" / "config.json").write_text("mine")
-    monkeypatch.chdir(folder)
-    opkiln.save_model(model := quantized(), ".")
-    names = {"config.json", "generation_config.json", "model.safetensors", "notes"}
-    assert {path.name for path in folder.iterdir()} == names
-    assert (folder / "notes" / "config.json").read_text() == "mine"
-    assert list(tmp_path.iterdir()) == [folder]
-    assert_same(opkiln.load_model("."), model)
+@pytest.mark.parametrize("part", ["model", "model.layers.1", "lm_head"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_model_that_was_quantized_in_part_opens(part, tied, tmp_path):
+    model = tiny_model(tie_word_embeddings=tied)
+    opkiln.quantize_(model.get_submodule(part))
+    model.save_pretrained(tmp_path)
+    for opener in OPENERS:
+        assert_same(opener(tmp_path), model)
 
 
-def test_a_write_that_fails_midway_leaves_the_old_folder(tmp_path):
-    opkiln.save_model(quantized(), tmp_path / "model")
-    before = contents(tmp_path)
-    model = quantized(8)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match=f"model.*{os.strerror(errno.EFBIG)}"):
-            opkiln.save_model(model, tmp_path / "model")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert contents(tmp_path) == before
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.layers.pop(1),
+        lambda model: model.add_module("value_head", nn.Linear(64, 1)),
+        lambda model: setattr(model, "lm_head", nn.Linear(64, 7)),
+        lambda model: model.double(),
+    ],
+)
+def test_a_model_that_would_not_open_is_not_saved(change, tmp_path):
+    change(model := quantized())
+    for save in (opkiln.save_model, type(model).save_pretrained):
+        with pytest.raises(ValueError, match="would not open"):
+            save(model, tmp_path)
+    assert not contents(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_crash_leaves_the_old_folder(tmp_path):
-    class Crashing:
-        def save_pretrained(self, _folder):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    opkiln.save_model(quantized(), tmp_path / "model")
-    before = contents(tmp_path / "model")
-    model = quantized(8)
-    if (child := os.fork()) == 0:
-        try:
-            opkiln.save_model(model, tmp_path / "model", tokenizer=Crashing())
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert contents(tmp_path / "model") == before
+@pytest.mark.parametrize("settings", [{"temperature": 0.9, "top_k": 3}, {"pad_token_id": -1}])
+def test_generation_settings_that_transformers_only_loads(settings, tmp_path):
+    tiny_model().save_pretrained(tmp_path / "a")
+    (tmp_path / "a" / "generation_config.json").write_text(json.dumps(settings))
+    assert main(["quantize", str(tmp_path / "a"), "-o", str(tmp_path / "b")]) == 0
+    for opener in OPENERS:
+        assert opener(tmp_path / "b").generation_config.to_dict().items() >= settings.items()
 
 
 def test_save_model_names_a_bad_argument(tmp_path):

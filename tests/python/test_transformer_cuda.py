@@ -75,6 +75,7 @@ def test_glue(dtype):
     for op, arguments in [
         (ops._take_rows, (x, torch.tensor([[69, 0], [3, 3]]))),
         (ops._concatenate, (x, other)),
+        (ops._add, (x, x.flip(0))),
         (ops._scale, (x, 1.7, torch.float32)),
     ]:
         assert torch.equal(op(*on_gpu(arguments)).cpu(), op(*arguments))

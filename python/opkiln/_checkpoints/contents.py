@@ -9,6 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from opkiln._checkpoints.settings import CheckpointError, Settings
+from opkiln._checkpoints.shards import Shards
 from opkiln._quant.weight import PackedWeight
 
 
@@ -45,6 +46,21 @@ class Aqlm(NamedTuple):
 
 
 Layer = Packed | Aqlm
+Stored = Layer | Dense
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter, as PEFT saves it."""
+
+    settings: Settings
+    shards: Shards
+
+    @property
+    def folder(self) -> Path:
+        return self.shards.path.parent
+
+    def is_same(self, other: "Adapter") -> bool:
+        return self.shards.path.samefile(other.shards.path)
 
 
 @dataclasses.dataclass
@@ -58,6 +74,7 @@ class Contents:
     source: Path | None = None
     # By lower-case name: a folder's, read with its weights, or those made from a GGUF's keys.
     tokenizer_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    adapters: Sequence[Adapter] = ()
 
 
 def progress(names: Sequence[str]) -> Iterator[str]:

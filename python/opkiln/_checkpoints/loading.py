@@ -1,5 +1,6 @@
 """Opens any checkpoint as a transformers model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,13 +8,18 @@ import torch
 from opkiln._base import checks
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents, Packed
-from opkiln._checkpoints.source import locate, read_contents
+from opkiln._checkpoints.origin import record_origin
+from opkiln._checkpoints.source import locate, open_adapter, read_contents
 from opkiln._quant.model import Report
-from opkiln._quant.rules import Policy
+from opkiln._quant.rules import Policy, policy_for
 
 
 def load_model(
-    path_or_hub_id: PathLike, *, dtype: torch.dtype | None = None, activations: str | None = None
+    path_or_hub_id: PathLike,
+    *,
+    dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    adapter: PathLike | None = None,
 ) -> Any:
     """A transformers model whose quantized layers run on opkiln's ops, unchanged in value.
 
@@ -25,17 +31,25 @@ def load_model(
         dtype: that of the activations and of all that is not quantized. By default float32, unless
             that would double the size of matrices that are stored in 16 bits.
         activations: as for :func:`linear`, in place of what the checkpoint's own runtime does.
+        adapter: the folder or hub id of a LoRA adapter to merge, as one beside the weights is. A
+            quantized layer that it changes gets 8 bits.
     """
     if dtype is not None and dtype not in checks.FLOATS:
         raise TypeError(f"dtype must be one of {checks.FLOATS}, got {dtype!r}")
-    return build_model(open_contents(path_or_hub_id, activations), dtype)[0]
+    return build_model(open_contents(path_or_hub_id, activations, adapter), dtype)[0]
 
 
-def open_contents(path_or_hub_id: PathLike, activations: str | None = None) -> Contents:
+def open_contents(
+    path_or_hub_id: PathLike, activations: str | None = None, adapter: PathLike | None = None
+) -> Contents:
     if activations is not None:
         checks.check_activations(activations)
     path = locate(path_or_hub_id)
+    given = [] if adapter is None else [open_adapter(adapter)]
     contents = read_contents(path)
+    # The one beside the weights may be named too, and counts once.
+    own = [it for it in contents.adapters if not any(map(it.is_same, given))]
+    contents.adapters = own + given
     contents.source = path.absolute()
     if activations is not None:
         contents.layers = {
@@ -45,11 +59,24 @@ def open_contents(path_or_hub_id: PathLike, activations: str | None = None) -> C
     return contents
 
 
-def build_model(
-    contents: Contents, dtype: torch.dtype | None, policy: Policy | None = None
-) -> tuple[Any, Report | None]:
-    from opkiln._checkpoints.build import Builder
+def open_to_quantize(
+    path_or_hub_id: PathLike, scheme: Mapping[str, Any], adapter: PathLike | None = None
+) -> tuple[Contents, Policy | None]:
+    """The arguments of :func:`build_model` for a ``scheme``, the arguments of ``quantize_``."""
+    Policy.of(**scheme)  # A bad one shows before the long work.
+    contents = open_contents(path_or_hub_id, scheme.get("activations"), adapter)
+    return contents, policy_for(scheme, is_quantized=bool(contents.layers))
 
-    model, report = Builder(contents, dtype, policy).build()
-    model.name_or_path = model.config.name_or_path = str(contents.source)
+
+def build_model(
+    contents: Contents, dtype: torch.dtype | None, policy: Policy | None = None, merges: bool = True
+) -> tuple[Any, Report | None]:
+    """With a ``policy``, layers that are stored in float are quantized as they are read.
+
+    Unless it ``merges``, an adapter stays apart, which is exact but can't be saved.
+    """
+    from opkiln._checkpoints.build import build  # Importing transformers takes seconds.
+
+    model, report = build(contents, dtype, policy, merges)
+    record_origin(model, contents)
     return model, report

@@ -24,6 +24,9 @@ class Placeholders(Generic[_Item]):
         self._held[value.data_ptr()] = (value, item)
         return value.expand(*shape)
 
+    def items(self) -> set[_Item]:
+        return {item for _, item in self._held.values()}
+
     def find(self, module: nn.Module) -> _Item | None:
         """What this module's weight stands for."""
         weight = module._parameters.get("weight")

@@ -1,15 +1,16 @@
 """The safetensors files of a model folder, read a few rows at a time."""
 
-import contextlib
-import re
-from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+import json
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
 
-from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
+from opkiln._checkpoints.names import ADAPTER_WEIGHTS, INDEX, WEIGHTS, is_inside, numbered_parts
+from opkiln._checkpoints.settings import MAX_JSON_BYTES, CheckpointError, Settings
+from opkiln._checkpoints.snapshot import OpenFile, Snapshot
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -26,23 +27,16 @@ _DTYPES = {
 }
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """The library checks the header against the file's length before it allocates anything."""
-    if not path.is_file():
-        raise CheckpointError(path, "this file of the checkpoint is missing")
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(path, f"it is truncated or damaged: {error}") from None
-
-
 class StoredTensor(NamedTuple):
-    path: Path
+    file: OpenFile
     name: str
     shape: tuple[int, ...]
     type_name: str
+    start: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,59 +45,86 @@ class StoredTensor(NamedTuple):
         return _DTYPES[self.type_name]
 
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
-        # A copy from a fresh map: its pages leave memory at once, and the file may be replaced.
-        with _opened(self.path) as file:
-            tensor = file.get_tensor(self.name)
-            return (tensor[rows] if self.shape else tensor).clone()
+        span = range(self.shape[0] if self.shape else 1)[rows]
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        data = torch.empty(len(span) * row_bytes, dtype=torch.uint8, device="cpu")
+        self.file.read_into(data.numpy(), self.start + span.start * row_bytes)
+        shape = (len(span), *self.shape[1:]) if self.shape else ()
+        return (
+            data.view(self.dtype).view(shape) if len(data) else data.new_empty(shape).to(self.dtype)
+        )
+
+
+def _read_header(file: OpenFile) -> tuple[list[StoredTensor], dict[str, Any]]:
+    """The library can only map a file by its name, and a save may give that name to another."""
+    length = int.from_bytes(file.read(0, min(file.size, 8)), "little")
+    if length > min(file.size - 8, MAX_JSON_BYTES):
+        raise ValueError(f"its header calls for {8 + length} bytes, but it has {file.size}")
+    header = dict(json.loads(file.read(8, length)))
+    metadata = dict(header.pop("__metadata__", None) or {})
+    tensors, end = [], 8 + length
+    for name, entry in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
+        (first, last), shape, kind = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
+        if not all(type(size) is int and 0 <= size < 2**48 for size in (first, last, *shape)):
+            raise ValueError(f"the sizes of {name} make no sense")
+        size = math.prod(shape) * _DTYPES[kind].itemsize if kind in _DTYPES else last - first
+        if 8 + length + first != end or last - first != size or size < 0:
+            raise ValueError(f"the offsets of {name} contradict its shape or its neighbours")
+        tensors.append(StoredTensor(file, name, shape, kind, end))
+        end += size
+    if end != file.size:
+        raise ValueError(f"its header calls for {end} bytes, but it has {file.size}")
+    return tensors, metadata
 
 
 class Shards:
     """Importers take their tensors out of ``tensors``; the plain ones are left."""
 
-    def __init__(self, paths: Sequence[Path], path: Path) -> None:
+    def __init__(self, files: Sequence[OpenFile], path: Path) -> None:
         self.path = path
         self.tensors: dict[str, StoredTensor] = {}
         self.metadata: dict[str, str] = {}
-        for shard in paths:
-            with _opened(shard) as file:
-                self.metadata |= file.metadata() or {}
-                for name in file.offset_keys():
-                    if name in self.tensors:
-                        raise CheckpointError(shard, f"{name} is in {self.tensors[name].path} too")
-                    header = file.get_slice(name)
-                    shape = tuple(header.get_shape())
-                    self.tensors[name] = StoredTensor(shard, name, shape, header.get_dtype())
+        for file in files:
+            try:
+                tensors, metadata = _read_header(file)
+            except CheckpointError:
+                raise
+            except (KeyError, RecursionError, TypeError, ValueError) as error:
+                raise CheckpointError(file.path, f"it is truncated or damaged: {error}") from None
+            self.metadata |= metadata
+            for tensor in tensors:
+                if (first := self.tensors.setdefault(tensor.name, tensor)) is not tensor:
+                    raise CheckpointError(file.path, f"{tensor.name} is in {first.path} too")
 
     @classmethod
-    def in_folder(cls, folder: Path) -> "Shards":
-        if single := find_file(folder, "model.safetensors"):
-            return cls([single], single)
-        files = sorted(folder.iterdir())
-        indexes = [path for path in files if path.name.lower().endswith(".safetensors.index.json")]
-        if index := find_file(folder, "model.safetensors.index.json") or next(iter(indexes), None):
-            return cls._indexed(Settings.read(index))
-        paths = [path for path in files if path.suffix.lower() == ".safetensors"]
-        if not paths:
+    def in_folder(cls, folder: Snapshot) -> "Shards":
+        if single := folder.find(WEIGHTS):
+            return cls([single], single.path)
+        indexes = (
+            name for name in folder.names if name.lower().endswith(".safetensors.index.json")
+        )
+        if index := folder.find(INDEX) or next(map(folder.open, indexes), None):
+            return cls._indexed(folder, index.settings())
+        names = [name for name in folder.names if name.lower().endswith(".safetensors")]
+        files = [folder.open(name) for name in _with_other_parts(names)]
+        if not files:
             raise CheckpointError(
-                folder,
+                folder.path,
                 "it holds no .safetensors file (pickled weights, such as .bin, are never opened)",
             )
-        _check_numbering(paths)
-        return cls(paths, paths[0] if len(paths) == 1 else folder)
+        return cls(files, files[0].path if len(files) == 1 else folder.path)
 
     @classmethod
-    def _indexed(cls, index: Settings) -> "Shards":
+    def _indexed(cls, folder: Snapshot, index: Settings) -> "Shards":
         files = index.get("weight_map", dict)
         for name, file in files.items():
-            # By its spelling alone, since the hub's cache is all symbolic links.
-            spelled = isinstance(file, str) and not re.search(r"[\\:\0]", file)
-            if not spelled or file.startswith("/") or ".." in PurePosixPath(file).parts:
+            if not is_inside(file):
                 raise index.error(f"the shard of {name} must be inside the folder, got {file!r}")
-        folder = index.path.parent
-        shards = cls(sorted({folder / file for file in files.values()}), index.path)
+        shards = cls([folder.open(file) for file in sorted(set(files.values()))], index.path)
         for name, file in files.items():
             if name not in shards.tensors:
-                raise CheckpointError(folder / file, f"{name} is missing, but the index lists it")
+                cause = f"{name} is missing, but the index lists it"
+                raise CheckpointError(folder.path / file, cause)
         return shards
 
     def layers_with(self, suffix: str) -> list[str]:
@@ -132,12 +153,10 @@ class Shards:
         return tensor
 
 
-def _check_numbering(paths: Sequence[Path]) -> None:
-    """Without an index, only their names can show that a shard is missing."""
-    for path in paths:
-        if match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", path.name):
-            stem, count, suffix = match.groups()
-            for number in range(1, int(count) + 1):
-                shard = path.with_name(f"{stem}-{number:05}-of-{count}{suffix}")
-                if not shard.is_file():
-                    raise CheckpointError(shard, "this file of the checkpoint is missing")
+def _with_other_parts(names: Sequence[str]) -> list[str]:
+    """The weights' files. Without an index, only their names can show that a shard is missing."""
+    parts: set[str] = set()
+    for name in names:
+        if name not in parts and name.lower() != ADAPTER_WEIGHTS:
+            parts.update(numbered_parts(name))
+    return sorted(parts)

@@ -8,8 +8,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from opkiln._checkpoints.names import TOKENIZER_FILES, VOCABULARIES
+from opkiln._checkpoints.names import VOCABULARIES
 from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
+from opkiln._checkpoints.snapshot import Snapshot, read_folder
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -26,8 +27,7 @@ class TokenizerSpec:
 def tokenizer_files(path: Path) -> Mapping[str, bytes]:
     """Those of a checkpoint's folder or GGUF, without its weights."""
     if path.is_dir():
-        files = {name: find_file(path, name) for name in TOKENIZER_FILES}
-        return {name: file.read_bytes() for name, file in files.items() if file}
+        return read_folder(path, Snapshot.tokenizer_files)
     from opkiln._checkpoints.formats import gguf_file, gguf_tokenizer
 
     return gguf_tokenizer.TokenizerFiles(gguf_file.read_file(path)[0])
@@ -100,7 +100,7 @@ def _converted(files: Mapping[str, bytes], folder: Path) -> TokenizerSpec:
     """An older vocabulary, which transformers can convert only from its folder."""
     from transformers import AutoTokenizer
 
-    from opkiln._checkpoints.build import make_config
+    from opkiln._checkpoints.config import make_config
 
     config = make_config(Settings.read(find_file(folder, "config.json") or folder / "config.json"))
     try:

@@ -12,6 +12,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from opkiln._base.files import cleaning_up_on_sigterm
 from opkiln._cli import flags
 from opkiln._version import __version__
 
@@ -35,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     hide_import_notices()
     try:
         command = importlib.import_module(f"{__name__}.{options.command}")
-        status = int(command.run(options) or 0)
+        with cleaning_up_on_sigterm():
+            status = int(command.run(options) or 0)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

@@ -25,7 +25,9 @@ def open_language_model(options: argparse.Namespace) -> LanguageModel:
     if options.threads and is_program(options.model):
         set_executorch_threads(options.threads)
     device = find_device(getattr(options, "device", "cpu"))
-    model = LanguageModel(options.model, device, options.context, **scheme_of(options))
+    model = LanguageModel(
+        options.model, device, options.context, adapter=options.adapter, **scheme_of(options)
+    )
     if model.report is not None:
         print(model.report.summary(), file=sys.stderr)
     if model.why_not_fused is not None:

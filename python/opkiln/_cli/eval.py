@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from opkiln._base.files import check_not_input
 from opkiln._checkpoints.contents import Contents
+from opkiln._checkpoints.destination import check_spares_sources
 from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._checkpoints.source import locate
 from opkiln._cli._common import (
@@ -41,7 +43,7 @@ def _read_text(path: Path, most_characters: int) -> str:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(most_characters)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+        raise ValueError(f"{path}: it is not UTF-8 text: {error}") from None
 
 
 def _read_windows(options: argparse.Namespace, text: str, model: Any) -> list[Window]:
@@ -121,6 +123,8 @@ def run(options: argparse.Namespace) -> None:
     apply_threads(options)
     if options.plot is not None:
         check_plot(options.plot)
+        check_not_input(options.plot, [options.text], "the text")
+        check_spares_sources(options.plot, map(locate, [options.model, *options.compare]))
     policies = _policies(options)
     width = max(map(len, ["float", *policies, *options.compare]))
     rows: list[Row] = []

@@ -3,6 +3,8 @@ import sys
 
 from opkiln._base.files import check_writable
 from opkiln._base.progress import working_on
+from opkiln._checkpoints.destination import check_spares_sources
+from opkiln._checkpoints.source import locate_inputs
 from opkiln._cli._text import open_language_model
 from opkiln._ops import native
 
@@ -10,6 +12,7 @@ from opkiln._ops import native
 def run(options: argparse.Namespace) -> None:
     native.executorch_adapter()
     check_writable(options.output)
+    check_spares_sources(options.output, locate_inputs(options.model, options.adapter))
     model = open_language_model(options)
     if not model.has_tokenizer:
         print(

@@ -1,20 +1,28 @@
 import argparse
-from pathlib import Path
+import sys
 
-from opkiln._checkpoints.saving import check_destination, save_model
+from opkiln._checkpoints.destination import check_destination
+from opkiln._checkpoints.loading import build_model, open_to_quantize
+from opkiln._checkpoints.saving import write_model
+from opkiln._checkpoints.source import locate_inputs
 from opkiln._cli._common import apply_threads
-from opkiln._cli._scheme import load_quantized
+from opkiln._cli._scheme import scheme_of
 
 
 def run(options: argparse.Namespace) -> None:
     apply_threads(options)
-    source = Path(options.model).expanduser().resolve()
-    holder = source.parent if source.suffix.lower() in (".safetensors", ".json") else source
-    if options.output.resolve() == holder:
-        raise ValueError(f"--output would overwrite the model, {options.model}")
-    check_destination(options.output)
-    save_model(
-        load_quantized(options, keep_dtype=True, lists_layers=options.report), options.output
-    )
-    size = sum(path.stat().st_size for path in options.output.glob("model*.safetensors"))
+    output = options.output.expanduser()
+    check_destination(output)  # Before a download.
+    check_destination(output, locate_inputs(options.model, options.adapter))
+    contents, policy = open_to_quantize(options.model, scheme_of(options), options.adapter)
+    contents.tokenizer_files = dict(contents.tokenizer_files)  # A GGUF's may be refused.
+    model, report = build_model(contents, None, policy)
+    if report is not None:
+        print(report if options.report else report.summary(), file=sys.stderr)
+    if contents.layers and contents.adapters:
+        print("opkiln: the quantized layers that the adapter changes get 8 bits", file=sys.stderr)
+    elif contents.layers and report is not None:
+        print("opkiln: the layers that were already quantized keep their values", file=sys.stderr)
+    files = write_model(model, output)
+    size = sum(path.stat().st_size for path in files if path.suffix == ".safetensors")
     print(f"wrote {options.output}: {size / 1e6:.1f} MB of weights")

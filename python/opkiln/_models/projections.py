@@ -12,6 +12,7 @@ from torch import nn
 from opkiln._models.spec import NotFusable
 from opkiln._ops import ops
 from opkiln._ops.calls import call
+from opkiln._quant.adapted import AdaptedLinear
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
 from opkiln._quant.weight import TILE_ROWS, fits_exactly, join_rows
 
@@ -39,6 +40,8 @@ class Projections:
         return self._scaled(look_up, scale, casts=table.dtype != self._dtype)
 
     def linear(self, layer: nn.Module) -> Projection:
+        if isinstance(layer, AdaptedLinear):
+            return self._adapted([layer])
         # A subclass may compute something else.
         if type(layer) is not nn.Linear:
             return _ModuleCall(layer)
@@ -47,6 +50,8 @@ class Projections:
 
     def concatenate_linears(self, *layers: nn.Module) -> Projection:
         """Gives the outputs of all of these. Neighbours of one form become one product."""
+        if any(isinstance(layer, AdaptedLinear) for layer in layers):
+            return self._adapted(layers)
         runs = [[layers[0]]]
         for previous, layer in itertools.pairwise(layers):
             if _can_join(previous, layer):
@@ -58,6 +63,22 @@ class Projections:
         if len(parts) == 1:
             return parts[0]
         return lambda x: functools.reduce(concatenate, [part(x) for part in parts])
+
+    def _adapted(self, layers: Sequence[Any]) -> Projection:
+        """The layers' own products, plus two small ones for all their updates."""
+        adapted = [layer for layer in layers if isinstance(layer, AdaptedLinear)]
+        base = self.concatenate_linears(*(it.base if it in adapted else it for it in layers))
+        down = torch.cat([layer.down.detach() for layer in adapted])
+        ups = (it.up if it in adapted else down.new_empty(it.out_features, 0) for it in layers)
+        up = torch.block_diag(*ups).detach()
+
+        def project(x: Any) -> Any:
+            narrow = call(ops._dense_linear.default, x, down, None)
+            return call(
+                ops._add.default, base(x), call(ops._dense_linear.default, narrow, up, None)
+            )
+
+        return project
 
     def _scaled(self, look_up: Projection, scale: float, casts: bool = False) -> Projection:
         if scale == 1 and not casts:

@@ -22,6 +22,10 @@ def is_conv1d(module: nn.Module | None) -> bool:
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
+def is_matrix_layer(module: nn.Module | None) -> bool:
+    return isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
+
+
 def matrix_shape(module: Any) -> tuple[int, ...]:
     """The shape of the packed weight that this float layer would have."""
     shape = tuple(module.weight.shape)
@@ -46,7 +50,7 @@ def obstacle_to(module: Any) -> str | None:
     """Why this layer can't be quantized, if it can't."""
     if isinstance(module, QuantizedLinear | QuantizedEmbedding | AqlmLinear):
         return "it is already quantized"
-    if not isinstance(module, nn.Linear | nn.Embedding) and not is_conv1d(module):
+    if not is_matrix_layer(module):
         return "only Linear and Embedding layers have low-bit kernels"
     if _has_own_forward(module):
         return "it has a forward of its own"
@@ -68,7 +72,8 @@ def obstacle_to(module: Any) -> str | None:
 
 def convert_layer(module: Any, store: WeightStore, activations: str) -> None:
     """Makes a float layer a quantized one in place, so its hooks and references to it carry on."""
-    kind, dtype = type(module), module.weight.dtype
+    kind: Any = type(module)
+    dtype = module.weight.dtype
     del module.weight
     if is_conv1d(module):
         module._conv1d_class, kind = kind, nn.Linear

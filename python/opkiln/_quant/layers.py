@@ -154,7 +154,7 @@ class _PackedLayer(nn.Module):
         return f"bits={weight.bits}, group_size={weight.group_size}"
 
 
-class QuantizedLinear(_PackedLayer, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(_PackedLayer, nn.Linear):  # type: ignore[override]
     """An ``nn.Linear`` on a packed weight. See :func:`opkiln.linear` for ``activations``."""
 
     _float_class = nn.Linear
@@ -181,7 +181,7 @@ class QuantizedLinear(_PackedLayer, nn.Linear):  # type: ignore[misc]
         )
 
 
-class QuantizedEmbedding(_PackedLayer, nn.Embedding):  # type: ignore[misc]
+class QuantizedEmbedding(_PackedLayer, nn.Embedding):  # type: ignore[override]
     """An ``nn.Embedding`` on a packed weight. Casting it changes the dtype of its output."""
 
     _float_class = nn.Embedding
@@ -209,7 +209,7 @@ class QuantizedEmbedding(_PackedLayer, nn.Embedding):  # type: ignore[misc]
 
 
 @functools.cache
-def quantized_class(kind: type[nn.Module]) -> Any:
+def quantized_class(kind: Any) -> Any:
     """The quantized form of a float layer's class. A subclass's ``super()`` reaches the kernel."""
     base: Any = QuantizedEmbedding if issubclass(kind, nn.Embedding) else QuantizedLinear
     if kind is base._float_class:
@@ -222,7 +222,7 @@ def quantized_class(kind: type[nn.Module]) -> Any:
     return type(f"Quantized{kind.__name__}", (kind, base), members)
 
 
-def blank_layer(kind: type[nn.Module]) -> nn.Module:
+def blank_layer(kind: Any) -> nn.Module:
     """Starts the unpickling of a quantized subclass, whose class has no name to import."""
     return object.__new__(quantized_class(kind))
 

@@ -1,6 +1,7 @@
 """Quantizes a whole model in place."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -17,6 +18,7 @@ from opkiln._quant.weight import PackedWeight, quantize_rows
 
 # Supplies rows of a weight that is still on disk.
 Reader = Callable[[slice], torch.Tensor]
+_ADAPTER_PART = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # PEFT's names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +86,9 @@ def plan_jobs(model: Any, policy: Policy, is_empty: bool = False) -> list[Job]:
     jobs = []
     tied: dict[Hashable, list[Any]] = defaultdict(list)
     for module, names in layers.items():
-        if obstacle := obstacle_to(module):
+        if _ADAPTER_PART.search(names[0]):
+            jobs.append(Job([module], names, "it is part of an adapter"))
+        elif obstacle := obstacle_to(module):
             jobs.append(Job([module], names, obstacle))
         elif not is_empty and module.weight.is_meta:
             jobs.append(Job([module], names, "its weight is on the meta device"))
@@ -121,7 +125,7 @@ def _describe(module: nn.Module, plan: Scheme | str) -> str:
 
 def _held_bytes(module: nn.Module, read: Reader | None) -> int:
     if read is not None:
-        return _matrices(module)[0].numel() * read(slice(0)).itemsize
+        return _matrices(module)[0].numel() * read(slice(1)).itemsize
     if isinstance(module, QuantizedLinear | QuantizedEmbedding):
         return module.packed.weight().nbytes
     return sum(tensor.nbytes for tensor in _matrices(module))

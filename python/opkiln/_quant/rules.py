@@ -74,5 +74,12 @@ class Policy:
             raise type(error)(f"rules[{pattern!r}]: {error}") from None
 
 
+def policy_for(scheme: Mapping[str, Any], is_quantized: bool) -> Policy | None:
+    """A quantized model stays as it is, unless the scheme asks for more of its float layers."""
+    policy = Policy.of(**scheme)
+    return None if is_quantized and scheme.keys() <= {"activations"} else policy
+
+
 def matches(name: str, pattern: str) -> bool:
+    name = name.removesuffix(".base_layer")  # Where PEFT keeps the layer that it adapts.
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*.{pattern}")

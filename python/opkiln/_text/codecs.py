@@ -9,8 +9,9 @@ from tokenizers import Tokenizer
 
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents
+from opkiln._checkpoints.origin import tokenizer_files_of
 from opkiln._checkpoints.source import locate
-from opkiln._checkpoints.tokenizer import TokenizerSpec, read_tokenizer, spec_of, tokenizer_files
+from opkiln._checkpoints.tokenizer import TokenizerSpec, read_tokenizer, spec_of
 from opkiln._text import methods
 from opkiln._text.codec import Codec
 from opkiln._text.compile.tables import unpack_tables
@@ -35,7 +36,7 @@ def codec_of_model(model: Any, tokenizer: Any = None) -> Codec | None:
         source = locate(model.name_or_path, weights=False)
     except FileNotFoundError:
         return None
-    spec = read_tokenizer(tokenizer_files(source), source, model.config.to_dict())
+    spec = read_tokenizer(tokenizer_files_of(model, source), source, model.config.to_dict())
     return Codec(spec) if spec else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opkiln._base.files import check_writable
+from opkiln._checkpoints.destination import check_spares_sources
 from opkiln._executorch.export import quiet_dependencies, write_program
 from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
 from opkiln._models.fused import MAX_TOKENS, FusedDecoder
@@ -18,6 +19,7 @@ from opkiln._text.model import TextModel
 def export_text_model(model: TextModel, path: Path, context: int) -> None:
     native.executorch_adapter()
     check_writable(path)
+    check_spares_sources(path, model.sources)
     decoder: Any = model.decoder
     max_tokens = min(MAX_TOKENS["cpu"], context)
     constants = _constants(model, context, max_tokens)

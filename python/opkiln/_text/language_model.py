@@ -32,6 +32,8 @@ class LanguageModel:
         device: by default the CPU, or where a transformers model is.
         context: the most tokens of one sequence. By default, the model's own limit.
         tokenizer: for a transformers model, if not that of the checkpoint that it came from.
+        adapter: the folder or hub id of a LoRA adapter, as PEFT saves it. It runs beside the
+            quantized weights, and is not rounded.
         mmap: for a .pte, as in :func:`load_program`: it loads sooner, but overwriting the file in
             place then changes the weights or kills the process.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
@@ -50,6 +52,7 @@ class LanguageModel:
         context: int | None = None,
         *,
         tokenizer: Any = None,
+        adapter: PathLike | None = None,
         mmap: bool = False,
         **scheme: Any,
     ) -> None:
@@ -57,7 +60,7 @@ class LanguageModel:
             check_integer("context", context, 2, MAX_CONTEXT)
         if mmap and not is_program(source):
             raise ValueError("mmap is for a .pte; other weights are repacked as they load")
-        self._model = _open(source, device, context, tokenizer, mmap, scheme)
+        self._model = _open(source, device, context, tokenizer, adapter, mmap, scheme)
         self._cache = PrefixCache(self._model.decoder)
         self.context = self._model.decoder.context
         self.vocabulary_size = self._model.decoder.vocabulary_size
@@ -165,7 +168,7 @@ class LanguageModel:
         """Writes a .pte that also holds the tokenizer, chat template, stops and penalties."""
         if device != "cpu":
             raise ValueError(f"device must be 'cpu', where a .pte runs, got {device!r}")
-        export_text_model(self._model, Path(path), self.export_context)
+        export_text_model(self._model, Path(path).expanduser(), self.export_context)
 
     def _begin(self, prompt: Prompt) -> Generation:
         ids = self.encode(prompt)
@@ -201,6 +204,7 @@ def _open(
     device: Any,
     context: int | None,
     tokenizer: Any,
+    adapter: PathLike | None,
     mmap: bool,
     scheme: dict[str, Any],
 ) -> TextModel:
@@ -211,12 +215,14 @@ def _open(
                 f"got {type(source).__name__}"
             )
         place = source.device if device is None else check_device("device", device)
-        return open_transformers_model(source, tokenizer, place, context, scheme)
+        return open_transformers_model(source, tokenizer, adapter, place, context, scheme)
     if tokenizer is not None:
         raise ValueError(f"tokenizer is for a transformers model; {source} uses its own")
     place = check_device("device", device or "cpu")
     if not is_program(source):
-        return open_checkpoint(source, place, context, scheme)
+        return open_checkpoint(source, adapter, place, context, scheme)
+    if adapter is not None:
+        raise ValueError(f"{source} takes no adapter; give it to the export")
     if scheme or place.type != "cpu":
         raise ValueError(f"{source} runs on the CPU, with the quantization of its export")
     model = open_program(Path(source).expanduser(), mmap)

@@ -1,6 +1,7 @@
 """All that it takes to generate text, from whichever source."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from opkiln._models.decoder import Decoder
@@ -17,5 +18,5 @@ class TextModel:
     stop_tokens: list[int]
     stop_strings: list[str]
     penalties: Penalties
-    source: Path | None = None  # The checkpoint, which an export must not overwrite.
+    sources: Sequence[Path] = ()  # The checkpoint and adapters, which an export must spare.
     report: Report | None = None

@@ -57,4 +57,4 @@ def open_program(path: PathLike, mmap: bool = False) -> TextModel:
         penalties = Penalties.of_program(program.constants)
     except (IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    return TextModel(str(path), decoder, codec, stop_tokens, stop_strings, penalties, Path(path))
+    return TextModel(str(path), decoder, codec, stop_tokens, stop_strings, penalties, [Path(path)])

@@ -3,19 +3,21 @@
 import copy
 import dataclasses
 import itertools
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from opkiln._base.files import PathLike
-from opkiln._checkpoints.loading import build_model, open_contents
+from opkiln._checkpoints.loading import build_model, open_to_quantize
+from opkiln._checkpoints.origin import source_of
+from opkiln._checkpoints.source import open_adapter
 from opkiln._models.build import build_decoder
+from opkiln._quant.adapted import attach_updates, detach_peft_updates
 from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.layers import QuantizedLinear, WeightStore
 from opkiln._quant.model import quantize_layers
-from opkiln._quant.rules import Policy
+from opkiln._quant.rules import policy_for
 from opkiln._text.codec import Codec
 from opkiln._text.codecs import codec_of_checkpoint, codec_of_model
 from opkiln._text.model import TextModel
@@ -24,39 +26,52 @@ from opkiln._text.stop_strings import check_stop_strings
 
 
 def open_checkpoint(
-    source: PathLike, device: torch.device, context: int | None, scheme: dict[str, Any]
+    source: PathLike,
+    adapter: PathLike | None,
+    device: torch.device,
+    context: int | None,
+    scheme: dict[str, Any],
 ) -> TextModel:
-    policy = Policy.of(**scheme)
-    contents = open_contents(source, scheme.get("activations"))
+    contents, policy = open_to_quantize(source, scheme, adapter)
     codec = codec_of_checkpoint(contents)
     dtype = None if device.type == "cuda" else torch.float32
-    quantizes = _quantizes(bool(contents.layers), scheme)
-    model, report = build_model(contents, dtype, policy if quantizes else None)
+    model, report = build_model(contents, dtype, policy, merges=False)
     settings = contents.generation or contents.config
     opened = _text_model(model, str(source), codec, device, context, str(settings.path))
-    return dataclasses.replace(opened, source=contents.source, report=report)
+    sources = [contents.source or contents.path, *(it.folder for it in contents.adapters)]
+    return dataclasses.replace(opened, sources=sources, report=report)
 
 
 def open_transformers_model(
-    source: Any, tokenizer: Any, device: torch.device, context: int | None, scheme: dict[str, Any]
+    source: Any,
+    tokenizer: Any,
+    adapter: PathLike | None,
+    device: torch.device,
+    context: int | None,
+    scheme: dict[str, Any],
 ) -> TextModel:
-    policy = Policy.of(**scheme)
+    from opkiln._checkpoints.build import rebuild  # Importing transformers takes seconds.
+
     codec = codec_of_model(source, tokenizer)
-    model = _sharing_weights(source, moves=device != source.device)
+    moves = device != source.device or adapter is not None
+    model, updates = detach_peft_updates(_sharing_weights(source, moves))
     layers = [it for it in model.modules() if isinstance(it, QuantizedLinear | AqlmLinear)]
+    policy = policy_for(scheme, is_quantized=bool(layers))
     for layer in layers:
         if isinstance(layer, QuantizedLinear):
             layer.activations = scheme.get("activations", layer.activations)
-    report = quantize_layers(model, policy) if _quantizes(bool(layers), scheme) else None
-    name = type(source).__name__
-    opened = _text_model(model, name, codec, device, context, "generation_config")
-    origin = Path(source.name_or_path) if source.name_or_path else None
-    return dataclasses.replace(opened, source=origin, report=report)
-
-
-def _quantizes(is_quantized: bool, scheme: dict[str, Any]) -> bool:
-    """A quantized model stays as it is, unless the scheme asks for more of its float layers."""
-    return not is_quantized or not scheme.keys() <= {"activations"}
+    sources = [origin] if (origin := source_of(source)) else []
+    if adapter is None:
+        report = None if policy is None else quantize_layers(model, policy)
+        attach_updates(model, updates)
+    elif hasattr(source, "peft_config"):
+        raise ValueError("adapter: this model has one already")
+    else:
+        stored = open_adapter(adapter)
+        report = rebuild(model.cpu(), stored, policy)
+        sources.append(stored.folder)
+    opened = _text_model(model, type(source).__name__, codec, device, context, "generation_config")
+    return dataclasses.replace(opened, sources=sources, report=report)
 
 
 def _sharing_weights(model: nn.Module, moves: bool) -> Any:

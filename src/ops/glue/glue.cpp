@@ -43,6 +43,17 @@ Status concatenate(const ConcatenateArgs& args, Context& context) {
   return Status::success();
 }
 
+Status add(const AddArgs& args, Context& context) {
+  const DType dtype = args.y.dtype;
+  context.parallel_ranges(args.y.numel(), kTaskBytes / 16, [&](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; ++at) {
+      store_float(args.y.data, dtype, at,
+                  load_float(args.left.data, dtype, at) + load_float(args.right.data, dtype, at));
+    }
+  });
+  return Status::success();
+}
+
 Status scale(const ScaleArgs& args, Context& context) {
   const auto factor = static_cast<float>(args.factor);
   context.parallel_ranges(args.y.numel(), kTaskBytes / 16, [&](int64_t begin, int64_t end) {
@@ -82,6 +93,14 @@ OPKILN_OP(_concatenate, ConcatenateArgs) {
   op.input(&ConcatenateArgs::right, "right", "[..., R]", dtype_of("left"), "The rest.");
   op.output(&ConcatenateArgs::y, "y", "[..., L + R]", dtype_of("left"), "Both.");
   op.kernel(Device::kCpu, concatenate);
+}
+
+OPKILN_OP(_add, AddArgs) {
+  op.doc("Adds two tensors of one shape.");
+  op.input(&AddArgs::left, "left", "[...]", kFloats, "The first terms.");
+  op.input(&AddArgs::right, "right", "[...]", dtype_of("left"), "The second terms.");
+  op.output(&AddArgs::y, "y", "[...]", dtype_of("left"), "The sums.");
+  op.kernel(Device::kCpu, add);
 }
 
 OPKILN_OP(_scale, ScaleArgs) {

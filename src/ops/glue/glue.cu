@@ -28,6 +28,10 @@ __device__ float element(const ConcatenateArgs& args, int64_t index) {
                        : value_at(args.right, row * right + column - left);
 }
 
+__device__ float element(const AddArgs& args, int64_t index) {
+  return value_at(args.left, index) + value_at(args.right, index);
+}
+
 __device__ float element(const ScaleArgs& args, int64_t index) {
   return value_at(args.x, index) * static_cast<float>(args.factor);
 }
@@ -60,6 +64,8 @@ OPKILN_KERNELS(_take_rows, TakeRowsArgs) {
 OPKILN_KERNELS(_concatenate, ConcatenateArgs) {
   op.kernel(Device::kCuda, fill<ConcatenateArgs, &ConcatenateArgs::y>);
 }
+
+OPKILN_KERNELS(_add, AddArgs) { op.kernel(Device::kCuda, fill<AddArgs, &AddArgs::y>); }
 
 OPKILN_KERNELS(_scale, ScaleArgs) { op.kernel(Device::kCuda, fill<ScaleArgs, &ScaleArgs::y>); }
 

@@ -17,6 +17,12 @@ struct ConcatenateArgs {
   TensorView y;
 };
 
+struct AddArgs {
+  TensorView left;
+  TensorView right;
+  TensorView y;
+};
+
 struct ScaleArgs {
   TensorView x;
   double factor = 1;

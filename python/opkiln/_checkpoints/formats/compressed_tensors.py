@@ -48,7 +48,7 @@ class _Scheme(NamedTuple):
             strategy,
             size,
             weights.get("symmetric", bool, True),
-            str(weights.values.get("actorder")).lower() in ("group", "dynamic", "true"),
+            str(weights.raw("actorder")).lower() in ("group", "dynamic", "true"),
             "int8" if "input_activations" in group else "float",
         )
 

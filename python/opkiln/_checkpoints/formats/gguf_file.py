@@ -6,7 +6,6 @@ The gguf package's reader trusts every count, and takes seconds and gigabytes fo
 import dataclasses
 import math
 import os
-import re
 import struct
 import weakref
 from pathlib import Path
@@ -16,6 +15,7 @@ import gguf
 import torch
 
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
+from opkiln._checkpoints.names import numbered_parts
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._quant.weight import PackedWeight, join_rows, row_blocks
 
@@ -183,18 +183,9 @@ def _read_one(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
     return Settings(metadata, path), tensors
 
 
-def parts_of(name: str) -> list[str]:
-    """The names of all the files of a split model, given any one."""
-    match = re.fullmatch(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", name, re.IGNORECASE)
-    if match is None:
-        return [name]
-    stem, count, suffix = match.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
-
-
 def read_file(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
     """The metadata and the tensors of a model, from all its parts if it is split."""
-    parts = [_read_one(path.with_name(name)) for name in parts_of(path.name)]
+    parts = [_read_one(path.with_name(name)) for name in numbered_parts(path.name)]
     tensors: dict[str, GgufTensor] = {}
     for number, (keys, own) in enumerate(parts):
         count = keys.get("split.count", int, 0) or len(parts)

@@ -25,7 +25,7 @@ def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     settings.choice("pack_dtype", ("int32",), "int32")
     settings.refuse("is_marlin_format", "rotation", "adapter")
     schemes = _schemes(settings)
-    by_gptqmodel = "gptqmodel" in str(settings.section("meta").values.get("quantizer")).lower()
+    by_gptqmodel = "gptqmodel" in str(settings.section("meta").raw("quantizer")).lower()
 
     def read(name: str) -> Packed:
         scales = shards.take(f"{name}.scales", FLOATS, (None, None)).read().T

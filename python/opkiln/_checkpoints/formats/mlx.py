@@ -11,7 +11,7 @@ _WIDTHS = (2, 3, 4, 5, 6, 8)
 
 def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     def read(name: str) -> Packed:
-        has_own = isinstance(settings.values.get(name), dict)
+        has_own = isinstance(settings.raw(name), dict)
         scheme = settings.section(name) if has_own else settings
         scheme.choice("mode", ("affine",), "affine")
         bits = scheme.choice("bits", _WIDTHS)

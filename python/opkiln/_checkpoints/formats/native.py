@@ -26,10 +26,6 @@ def describe(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any] 
     owners: dict[nn.Module, str] = {}
     tied, modes = {}, {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if getattr(module, "_holds_one_shard", False):
-            raise ValueError(
-                f"{name} holds one process's shard; save the model before tensor_parallel_"
-            )
         if isinstance(module, QuantizedLinear):
             modes[name] = module.activations
         is_packed = isinstance(module, QuantizedLinear | QuantizedEmbedding)
@@ -37,6 +33,8 @@ def describe(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any] 
             tied[name] = owner
     if not owners and not any(isinstance(module, AqlmLinear) for module in model.modules()):
         return {}, None
+    if getattr(model, "dtype", torch.float32) not in checks.FLOATS:
+        raise ValueError(f"the saved model would not open: the kernels don't take {model.dtype}")
     usual = max(Counter(modes.values()).items(), key=lambda pair: pair[1], default=("int8", 0))[0]
 
     state = model.state_dict(keep_vars=True)
@@ -86,7 +84,7 @@ def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     def read(name: str) -> Layer:
         if f"{name}.codebooks" in shards.tensors:
             return aqlm.take_layer(shards, name, (None,) * 4)
-        return with_mode(name, _take_weight(shards, f"{name}.packed."))
+        return with_mode(name, take_weight(shards, f"{name}.packed."))
 
     marks = (".packed.format", ".packed.codes", ".codebooks")
     names = dict.fromkeys(name for mark in marks for name in shards.layers_with(mark))
@@ -99,7 +97,7 @@ def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     return layers
 
 
-def _take_weight(shards: Shards, prefix: str) -> PackedWeight:
+def take_weight(shards: Shards, prefix: str) -> PackedWeight:
     stored = shards.take(f"{prefix}format", (torch.int64,), (len(FORMAT_FIELDS) + 1,)).read()
     *values, present = stored.tolist()
     numbers = dict(zip(FORMAT_FIELDS, values, strict=True))

@@ -26,6 +26,10 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or mps")
 
 
+def add_adapter_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--adapter", help="a LoRA adapter to apply: PEFT's folder, or a hub id")
+
+
 def _group_size(text: str) -> int | None:
     if text.lower() == "row":
         return None

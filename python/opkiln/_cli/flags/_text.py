@@ -4,6 +4,7 @@ import argparse
 
 from opkiln._base.limits import MAX_CONTEXT, MAX_SEED
 from opkiln._cli.flags._common import (
+    add_adapter_option,
     add_device_option,
     add_scheme_options,
     add_threads_option,
@@ -26,6 +27,7 @@ def add_answer_options(parser: argparse.ArgumentParser) -> None:
         help="the most tokens of prompt and answer together (default: the model's limit)",
     )
     add_device_option(parser)
+    add_adapter_option(parser)
     add_threads_option(parser)
 
     add = parser.add_argument_group("sampling").add_argument

@@ -2,7 +2,12 @@ from pathlib import Path
 from typing import Any
 
 from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
-from opkiln._cli.flags._common import add_scheme_options, add_threads_option, count_up_to
+from opkiln._cli.flags._common import (
+    add_adapter_option,
+    add_scheme_options,
+    add_threads_option,
+    count_up_to,
+)
 
 
 def add_parser(subcommands: Any) -> None:
@@ -17,5 +22,6 @@ def add_parser(subcommands: Any) -> None:
         help=f"the most tokens of prompt and answer together (default: {EXPORT_CONTEXT}, "
         "or the model's limit if that is lower)",
     )
+    add_adapter_option(parser)
     add_threads_option(parser)
     add_scheme_options(parser)

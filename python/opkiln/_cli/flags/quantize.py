@@ -1,7 +1,12 @@
 from pathlib import Path
 from typing import Any
 
-from opkiln._cli.flags._common import MODEL_HELP, add_scheme_options, add_threads_option
+from opkiln._cli.flags._common import (
+    MODEL_HELP,
+    add_adapter_option,
+    add_scheme_options,
+    add_threads_option,
+)
 
 
 def add_parser(subcommands: Any) -> None:
@@ -11,5 +16,6 @@ def add_parser(subcommands: Any) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
     parser.add_argument("--report", action="store_true", help="list what became of each layer")
+    add_adapter_option(parser)
     add_threads_option(parser)
     add_scheme_options(parser)
