@@ -11,6 +11,7 @@ import torch
 from opkiln._bench.method import Engine, Pass, copies_for, each_of
 from opkiln._executorch.export import export, quiet_dependencies
 from opkiln._executorch.threads import set_executorch_threads
+from opkiln._ops import torch_internals
 from opkiln._quant.functional import int4mv, linear
 from opkiln._quant.weight import PackedWeight
 
@@ -63,12 +64,12 @@ def opkiln_int4mv(w: torch.Tensor, group_size: int) -> Engine:
 def torch_int4(w: torch.Tensor, group_size: int) -> Engine:
     """In bfloat16, the only dtype for which PyTorch has a vectorized kernel."""
     codes, pairs = _plain_int4(w, group_size)
-    packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+    packed = torch_internals.pack_int4_for_cpu(codes, 1)
     return _rotating(
         "torch int4",
         packed.nbytes + pairs.nbytes,
         lambda: (packed.clone(), pairs.clone()),
-        lambda x, held: torch._weight_int4pack_mm_for_cpu(x, held[0], group_size, held[1]),
+        lambda x, held: torch_internals.int4_matmul_for_cpu(x, held[0], group_size, held[1]),
         torch.bfloat16,
     )
 

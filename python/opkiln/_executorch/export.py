@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opkiln._base.files import PathLike, check_writable
 from opkiln._executorch.branches import copy_branch_results
@@ -19,7 +18,7 @@ from opkiln._executorch.quiet import quiet_dependencies as quiet_dependencies
 from opkiln._executorch.saving import save_program
 from opkiln._executorch.signature import Signature
 from opkiln._executorch.trial import Trial
-from opkiln._ops import native
+from opkiln._ops import native, torch_internals
 
 # A cache line, so that a line of a tile is read in one access straight from where it was loaded.
 CONSTANT_ALIGNMENT = 64
@@ -77,7 +76,7 @@ def write_program(
     has_other_delegates = not all(isinstance(it, XnnpackPartitioner) for it in delegates)
     inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     # Copies, since export would also take one tensor that is given twice for one input.
-    inputs = pytree.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
+    inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
     name = type(module).__name__
     with for_inference(module), traceable_batched_nms():
         with explaining(f"torch.export can't trace {name}"):

@@ -13,6 +13,7 @@ from pathlib import Path
 from torch.export import ExportedProgram
 
 from opkiln._executorch.quiet import logs_disabled
+from opkiln._ops.torch_internals import name_of
 
 _MAX_LINES = 6
 _MAX_WIDTH = 400
@@ -51,10 +52,10 @@ def explaining(stage: str, program: ExportedProgram | None = None) -> Iterator[N
 def line_of_op(program: ExportedProgram, text: str) -> str:
     """Where the model calls the first op that ``text`` names, as lines to append, or ""."""
     graphs = [it.graph for it in program.graph_module.modules() if hasattr(it, "graph")]
-    calls = [node for graph in graphs for node in graph.nodes if hasattr(node.target, "_schema")]
+    calls = [node for graph in graphs for node in graph.nodes if name_of(node.target)]
     for name in re.findall(r"(?:\w+::|aten\.|ops\.\w+\.)(\w+)", text):
         for node in calls:
-            if node.target._schema.name.partition("::")[2].rstrip("_") == name.rstrip("_"):
+            if str(name_of(node.target)).partition("::")[2].rstrip("_") == name.rstrip("_"):
                 return _model_line(node.meta.get("stack_trace") or "")
     return ""
 

@@ -10,21 +10,20 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opkiln._ops import torch_internals
+
 
 def functionalize_writes(program: ExportedProgram) -> ExportedProgram:
     """Call it before ``to_edge``. A write to part of a tensor becomes a copy out and back.
 
     PyTorch's newer form of these calls leaves views in the graph, which ExecuTorch can't run.
     """
-    if not any(_is_custom(node.target) and _written(node.target) for node in program.graph.nodes):
-        return program
-    from torch._export import config as exporter
-    from torch._inductor import config as inductor
-
-    with (
-        exporter.patch(enable_auto_functionalized_v2_for_export=False),
-        inductor.patch(enable_auto_functionalized_v2=False),
+    if not any(
+        _is_custom(node.target) and torch_internals.written_arguments(node.target)
+        for node in program.graph.nodes
     ):
+        return program
+    with torch_internals.functionalizing_without_views():
         return program.run_decompositions({})
 
 
@@ -43,7 +42,7 @@ def keep_old_values(program: ExportedProgram) -> None:
 
     calls = graph.find_nodes(op="call_function", target=torch.ops.higher_order.auto_functionalized)
     for call in calls:
-        for name in _written(call.args[0]):
+        for name in torch_internals.written_arguments(call.args[0]):
             value = call.kwargs[name]
             if isinstance(value, Node) and is_needed_after(call, value):
                 with graph.inserting_before(call):
@@ -54,8 +53,4 @@ def keep_old_values(program: ExportedProgram) -> None:
 
 
 def _is_custom(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and target.namespace != "aten"
-
-
-def _written(op: Any) -> list[str]:
-    return [arg.name for arg in op._schema.arguments if arg.is_write]
+    return torch_internals.is_overload(target) and target.namespace != "aten"

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opkiln._base.rebinding import rebind, restore
-from opkiln._ops import ops
+from opkiln._ops import ops, torch_internals
 
 
 def _erfinv(x: torch.Tensor) -> torch.Tensor:
@@ -54,7 +54,7 @@ def map_ops(program: ExportedProgram) -> ExportedProgram:
     table = {
         target: _REPLACEMENTS[target.name()]
         for target in targets
-        if isinstance(target, torch._ops.OpOverload) and target.name() in _REPLACEMENTS
+        if torch_internals.is_overload(target) and target.name() in _REPLACEMENTS
     }
     # Swapping the nodes' targets would not do: only tracing our nms bounds the size of its result.
     return program.run_decompositions(table) if table else program

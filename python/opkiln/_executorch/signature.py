@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+
+from opkiln._ops import torch_internals
 
 # Comma-separated, one for each input.
 NAMES_METHOD = "opkiln_input_names"
@@ -61,7 +62,9 @@ class Signature:
         specs = program.graph_signature.input_specs
         self._names = [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
         self._shapes = [getattr(nodes[it].meta.get("val"), "shape", ()) for it in self._names]
-        self._given = [it for it in pytree.tree_leaves(dynamic_shapes) if hasattr(it, "min")]
+        self._given = [
+            it for it in torch_internals.tree_leaves(dynamic_shapes) if hasattr(it, "min")
+        ]
         # For each symbol: its text, its postfix form and its least value.
         self._texts: dict[str, str] = {}
         self._forms: dict[Any, str] = {}

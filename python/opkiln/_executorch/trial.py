@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opkiln._executorch.failures import line_of_op
 from opkiln._executorch.needs import find_needs
 from opkiln._executorch.program import Program
 from opkiln._executorch.saving import save_program
+from opkiln._ops import torch_internals
 
 # Of an output's norm. They are for a wrong program, and leave room for any order of sums.
 _FLOAT32_TOLERANCE = 1e-3
@@ -67,7 +67,7 @@ class Trial:
 
     def _try_smallest(self, path: Path) -> None:
         """Export takes a dynamic size to be 2 or more, and silently drops a branch for 1."""
-        leaves, layout = pytree.tree_flatten(self.inputs)
+        leaves, layout = torch_internals.tree_flatten(self.inputs)
         cut = [
             leaf[tuple(map(slice, shape))].contiguous() if shape else leaf
             for leaf, shape in zip(leaves, self.smallest_shapes, strict=True)
@@ -75,7 +75,7 @@ class Trial:
         shapes = [list(it.shape) for it in cut if torch.is_tensor(it)]
         if shapes == [list(it.shape) for it in leaves if torch.is_tensor(it)]:
             return
-        inputs = pytree.tree_unflatten(cut, layout)
+        inputs = torch_internals.tree_unflatten(cut, layout)
         try:
             expected, found = self._eager(inputs), _outputs_of(path, inputs)
         except Exception:
@@ -92,8 +92,10 @@ class Trial:
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
-                outputs = self.module(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs))
-            return [_own_copy(it) for it in pytree.tree_leaves(outputs)]
+                outputs = self.module(
+                    *torch_internals.tree_map_only(torch.Tensor, torch.clone, inputs)
+                )
+            return [_own_copy(it) for it in torch_internals.tree_leaves(outputs)]
         finally:
             for name, value in saved.items():
                 self.module.get_buffer(name).copy_(value)
@@ -116,7 +118,7 @@ class Trial:
 
     def _rounds(self) -> bool:
         nodes = self.exported.graph.nodes
-        values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+        values = torch_internals.tree_leaves([node.meta.get("val") for node in nodes])
         namespaces = {getattr(node.target, "namespace", "") for node in nodes}
         return (
             self.has_other_delegates
@@ -130,7 +132,7 @@ def _own_copy(value: Any) -> Any:
 
 
 def _outputs_of(path: Path, inputs: tuple[Any, ...]) -> list[Any]:
-    return Program(path, mmap=True)(*map(_own_copy, pytree.tree_leaves(inputs)))
+    return Program(path, mmap=True)(*map(_own_copy, torch_internals.tree_leaves(inputs)))
 
 
 def _shake(inputs: tuple[Any, ...], seed: int) -> tuple[Any, ...]:
@@ -143,7 +145,7 @@ def _shake(inputs: tuple[Any, ...], seed: int) -> tuple[Any, ...]:
         noise = torch.rand(x.shape, generator=generator, device="cpu").to(x)
         return x + noise * (x.abs() + 1e-3) * max(_NOISE, 2 * torch.finfo(x.dtype).eps)
 
-    return tuple(pytree.tree_map_only(torch.Tensor, shake, inputs))
+    return tuple(torch_internals.tree_map_only(torch.Tensor, shake, inputs))
 
 
 def _difference(got: Any, want: Any, tolerance: float) -> str | None:

@@ -19,6 +19,7 @@ from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
 from opkiln._models.spec import NotFusable
+from opkiln._ops import torch_internals
 
 # generate's own arguments that replace its loop.
 _OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus")
@@ -135,7 +136,10 @@ def _fingerprint(model: Any) -> list[Any]:
         own = vars(module)
         parts += [id(module), type(module), hooks, "forward" in own, own.get("activations")]
     for tensor in itertools.chain(model.parameters(), model.buffers()):
-        parts += [tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version]
+        parts += [
+            tensor.data_ptr(),
+            0 if tensor.is_inference() else torch_internals.version_of(tensor),
+        ]
     # A decoder holds copies of some gains and biases, and a write through .data has no version.
     vectors = [
         it.detach() for it in model.parameters() if it.dim() == 1 and it.device == model.device

@@ -10,6 +10,7 @@ from transformers import cache_utils
 
 from opkiln._models.decoder import Cache, Decoder
 from opkiln._models.rope_tables import install_rope_tables
+from opkiln._ops import torch_internals
 
 # A program plans its memory for the longest call, and attention's scores grow with it.
 _MAX_TOKENS = 256
@@ -132,7 +133,7 @@ class _Program(nn.Module):
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         # Only the filled part is read, so a step costs what the text so far does.
         start: Any = position.item()
-        torch._check(start >= 0)
-        torch._check(start < self._context)
-        torch._check(start + tokens.shape[1] <= self._context)
+        torch_internals.check(start >= 0)
+        torch_internals.check(start < self._context)
+        torch_internals.check(start + tokens.shape[1] <= self._context)
         return self._logits(tokens, start, list(self.cache.buffers()), 1)[-1].float()

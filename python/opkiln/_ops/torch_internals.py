@@ -47,6 +47,11 @@ def written_arguments(overload: Any) -> list[str]:
     return [arg.name for arg in overload._schema.arguments if arg.is_write]
 
 
+def name_of(target: Any) -> str | None:
+    """That of an op of torch's or of ExecuTorch's, as in ``aten::neg``, or else None."""
+    return getattr(getattr(target, "_schema", None), "name", None)
+
+
 # call_boxed(handle_of(op), *args) is op(*args) without its slow search for __torch_function__.
 call_boxed: Callable[..., Any] = operator.call
 handle_of: Callable[[Any], Any] = lambda op: op  # noqa: E731
@@ -62,6 +67,23 @@ def _check_now(condition: Any, message: Callable[[], str] | None = None) -> None
 
 # Asserts something of sizes. Where they are symbolic, it adds no guard.
 check: Callable[..., None] = _find("torch:_check", _check_now)
+
+
+# PyTorch's own 4-bit product, which the benchmarks time.
+pack_int4_for_cpu = _find("torch:_convert_weight_to_int4pack_for_cpu")
+int4_matmul_for_cpu = _find("torch:_weight_int4pack_mm_for_cpu")
+
+
+# Tensors, and containers of them.
+
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # It counts writes.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+
+tree_flatten = _find("torch.utils._pytree:tree_flatten")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+tree_unflatten = _find("torch.utils._pytree:tree_unflatten")
 
 
 # Autograd and its transforms.

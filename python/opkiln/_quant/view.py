@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from opkiln._ops import torch_internals
+from opkiln._ops.torch_internals import base_of, tree_map_only, version_of
 from opkiln._quant.weight import PackedWeight
 
 READ_ONLY = (
@@ -57,7 +58,7 @@ class WeightView(nn.Parameter):
     _is_hf_initialized = True  # Or transformers would try to fill it with random values.
 
     def __new__(cls, holder: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Self:
-        view: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view: Any = torch_internals.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         view.holder = holder
         return view
 
@@ -130,7 +131,7 @@ class WeightView(nn.Parameter):
         cls, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Reached where another tensor subclass has turned ``__torch_function__`` off."""
-        if function._schema.is_mutable and isinstance(args[0], cls):  # type: ignore[attr-defined]
+        if torch_internals.written_arguments(function) and isinstance(args[0], cls):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(cls, lambda view: view._read()[1], (args, kwargs or {}))
         return function(*args, **kwargs)
@@ -154,14 +155,14 @@ def _call_on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any
 
     def unwrap(view: WeightView) -> torch.Tensor:
         whole, part = view._read()
-        read.append((view, whole, whole._version))
+        read.append((view, whole, version_of(whole)))
         return part
 
     def wrap(result: torch.Tensor) -> torch.Tensor:
         for view, whole, _ in read:
             if result is whole and not view._slice:
                 return view
-            if result is whole or result._base is whole:
+            if result is whole or base_of(result) is whole:
                 part = WeightView(view.holder, result.shape, result.dtype, result.device)
                 part._slice = (whole, result)
                 return part
@@ -170,7 +171,7 @@ def _call_on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any
     args, kwargs = tree_map_only(WeightView, unwrap, (args, kwargs))
     result = function(*args, **kwargs)
     for view, whole, version in read:
-        if whole._version != version:
+        if version_of(whole) != version:
             view._write(whole)
     return tree_map_only(torch.Tensor, wrap, result)
 
