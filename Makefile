@@ -20,42 +20,57 @@ export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 export CCACHE_BASEDIR := $(CURDIR)
 endif
+PIP_INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check
 ifneq ($(shell command -v uv),)
-INSTALL := uv pip install --quiet --python "$(BIN)/python"
+INSTALL := uv pip install --python "$(BIN)/python"
 else
-INSTALL := "$(BIN)/python" -m pip install --quiet
+INSTALL := $(PIP_INSTALL)
 endif
 
-BUILD_PACKAGE = $(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
+THIS_PACKAGE = --no-build-isolation --no-deps --force-reinstall --editable . \
 	-Cbuild-dir=$(BUILD) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	$(addprefix -Ccmake.define.,$(DEFINES))
+# Each run of tests leaves a JUnit report here, in which CI looks for skips.
+REPORTS := $(CURDIR)/build/reports
+CTEST = ctest --output-on-failure --parallel 2
 # Idle threads must sleep, or they would take the other process's core.
 PYTEST_IN_PARALLEL = OMP_WAIT_POLICY=passive python -m pytest --numprocesses 2 --dist loadfile
 NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu' '*.cuh' '*.metal' '*.mm')
 
-.PHONY: demo test install install-with-tests arm test-emulated lint format docs sanitize
+.PHONY: demo test venv install install-with-tests arm test-emulated lint format docs sanitize
 
-demo: install
+# Only pip shows the compiler's progress.
+demo: $(VENV)/.base-requirements
+	@echo "Building opkiln, which takes a few minutes the first time"
+	@$(PIP_INSTALL) --verbose $(THIS_PACKAGE)
 	python examples/demo.py
 
 test: install-with-tests
-	ctest --test-dir $(BUILD) --output-on-failure --parallel 2
-	$(PYTEST_IN_PARALLEL)
-	python -m pytest tests/metal
+	$(CTEST) --test-dir $(BUILD) --output-junit "$(REPORTS)/cpp.xml"
+	$(PYTEST_IN_PARALLEL) --junitxml "$(REPORTS)/python.xml"
+	python -m pytest tests/metal --junitxml "$(REPORTS)/metal.xml"
 
-$(VENV)/.requirements: $(wildcard requirements/*.txt)
-	@echo "Installing PyTorch, ExecuTorch and the tools into $(VENV)"
-	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+# An environment that failed halfway, as it does without Debian's python3-venv, has neither file.
+venv:
+	@test -x "$(BIN)/pip" || test -f "$(BIN)/activate" || $(PYTHON) -m venv "$(VENV)"
+
+$(VENV)/.base-requirements: requirements/base.txt | venv
+	@echo "Installing PyTorch, ExecuTorch and the build's tools into $(VENV)"
+	$(INSTALL) --requirement=$<
+	@touch $@
+
+$(VENV)/.requirements: $(wildcard requirements/*.txt) | venv
+	@echo "Installing PyTorch, ExecuTorch, and the tests' references and tools into $(VENV)"
 	$(INSTALL) $(addprefix --requirement=,$^)
-	touch $@
+	@touch $@ "$(VENV)/.base-requirements"
 
 install: $(VENV)/.requirements
 	@echo "Building opkiln"
-	@$(BUILD_PACKAGE)
+	@$(INSTALL) --quiet $(THIS_PACKAGE)
 
 install-with-tests: $(VENV)/.requirements
 	@echo "Building opkiln and its tests"
-	@$(BUILD_PACKAGE) -Ccmake.define.OPKILN_TESTS=ON
+	@$(INSTALL) --quiet $(THIS_PACKAGE) -Ccmake.define.OPKILN_TESTS=ON
 
 $(ARM_WHEEL): requirements/base.txt | $(VENV)/.requirements
 	rm -rf $@
@@ -71,15 +86,15 @@ arm: $(ARM_WHEEL)
 # A plain Armv8 processor, one with dotprod, and one with i8mm.
 test-emulated: arm install-with-tests
 	for cpu in cortex-a53 neoverse-n1 max; do \
-		QEMU_CPU=$$cpu ctest --test-dir build/arm --output-on-failure --parallel 2 || exit; \
+		QEMU_CPU=$$cpu $(CTEST) --test-dir build/arm --output-junit "$(REPORTS)/$$cpu.xml" || exit; \
 	done
-	python -m pytest tests/emulated
+	python -m pytest tests/emulated --junitxml "$(REPORTS)/emulated.xml"
 
 sanitize: $(VENV)/.requirements
 	cmake -S . -B build/sanitize -DOPKILN_TESTS=ON -DOPKILN_SANITIZE=ON -DOPKILN_TORCH=OFF \
 		-DOPKILN_RUNNER=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
 	cmake --build build/sanitize
-	ctest --test-dir build/sanitize --output-on-failure --parallel 2
+	$(CTEST) --test-dir build/sanitize --output-junit "$(REPORTS)/sanitize.xml"
 
 lint: install-with-tests
 	@clang-format --dry-run --Werror $(NATIVE_SOURCES)

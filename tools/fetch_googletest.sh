@@ -16,6 +16,7 @@ echo "Downloading GoogleTest"
 mkdir -p "$(dirname "$target")"
 work=$(mktemp -d "$target.XXXXXX")
 trap 'rm -rf "$work"' EXIT
+chmod 755 "$work" # Under root, apt downloads as another user.
 mkdir -p "$work/lists/partial" "$work/cache"
 apt() {
   apt-get -qq -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work/cache" "$@"

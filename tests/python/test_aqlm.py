@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import opkiln
-from support import FLOATS, relative_error
+from support import FLOATS, needs_cuda, relative_error
 
 aqlm = pytest.importorskip("aqlm")
 
@@ -79,7 +79,7 @@ def test_matches_the_packages_dequantized_product(scheme, device):
         assert_product(y, x, dense, bias, (tokens, rows, groups, dtype, stored))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@needs_cuda
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @each_scheme
 def test_the_tuned_cuda_kernels_at_the_edges_of_their_blocks(scheme, dtype):
@@ -96,7 +96,7 @@ def test_the_tuned_cuda_kernels_at_the_edges_of_their_blocks(scheme, dtype):
             assert torch.equal(opkiln.aqlm_linear(x, *weight, bias), y)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@needs_cuda
 @pytest.mark.parametrize("scheme", [it for it in SCHEMES if it[1] <= 8], ids=str)
 def test_the_cuda_lookup_tables_at_the_edges_of_their_blocks(scheme):
     """They take rows of codes in 16s, from 80 up, with any dtypes."""

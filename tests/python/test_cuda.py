@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import opkiln
-from support import FLOATS, relative_error, run_python
+from support import FLOATS, needs_cuda, relative_error, run_python
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+pytestmark = needs_cuda
 
 HALVES = [torch.float16, torch.bfloat16]
 ROUNDING = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}

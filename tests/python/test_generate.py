@@ -14,7 +14,7 @@ from text_support import trained_tokenizer
 import opkiln
 from opkiln._cli import main
 from opkiln._executorch.needs import find_needs
-from support import RUNNER, needs_executorch, run_runner
+from support import RUNNER, needs_cuda, needs_executorch, run_runner
 
 CONTEXT = 600
 CHAT = "{% for m in messages %}<s>user\n{{ m.content | trim }}</s>\n{% endfor %}<s>answer\n"
@@ -99,7 +99,7 @@ def test_the_three_runtimes_give_the_same_text(options, folder, program):
     assert facts_of(run_runner(program, *options, "--threads", 1)) == expected
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@needs_cuda
 def test_a_cuda_graph_picks_the_likeliest_tokens(folder):
     options = ["--device", "cuda", "-n", 70, "--ignore-stop", "--json"]
     facts = facts_of(run_command("generate", folder, PROMPT, *options))

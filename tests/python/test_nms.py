@@ -6,6 +6,7 @@ import torch
 from torchvision import ops as torchvision_ops
 
 from opkiln import vision
+from support import needs_cuda
 
 
 def random_boxes(count, extent=300, dtype=torch.float32):
@@ -115,7 +116,7 @@ def test_bad_arguments(boxes, scores, message):
         vision.nms(boxes, scores, 0.5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_cuda
 class TestOnCuda:
     def test_padded_replays_in_a_graph(self):
         boxes, scores = random_boxes(6000).cuda(), torch.rand(6000).cuda()

@@ -7,6 +7,7 @@ import torch
 from torchvision import ops as torchvision_ops
 
 from opkiln import vision
+from support import needs_cuda
 
 NAMES = ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"]
 each_op = pytest.mark.parametrize("name", NAMES)
@@ -293,9 +294,6 @@ def test_bad_arguments(change, message):
     arguments = {"input": torch.ones(1, 4, 5, 5), "boxes": torch.zeros(1, 5), "output_size": 2}
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         vision.ps_roi_align(**arguments | change)
-
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @needs_cuda

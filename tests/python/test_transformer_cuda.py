@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from opkiln._ops import ops
-from support import FLOATS, relative_error
+from support import FLOATS, needs_cuda, relative_error
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = needs_cuda
 each_dtype = pytest.mark.parametrize("dtype", FLOATS)
 
 
