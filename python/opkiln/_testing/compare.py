@@ -13,7 +13,7 @@ _RELATIVE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 4e-3, torc
 
 @contextlib.contextmanager
 def errors_naming(subject: object) -> Iterator[None]:
-    """Says what was being run when an op raised or a result was wrong."""
+    """Prefixes an op's error, or a wrong result's, with what was being run."""
     try:
         yield
     except (AssertionError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Puts opkiln's functions in the place of torchvision's."""
+"""Replaces torchvision's functions with opkiln's."""
 
 import contextlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""The four RoI ops. They compute in float32 or better, so autocast has nothing to cast."""
+"""The four RoI ops. They compute in float32 or better, so autocast leaves their inputs alone."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -74,13 +74,13 @@ __global__ void __launch_bounds__(kThreads)
   const T* input = static_cast<const T*>(rotation.qkv) + shape.input_at(token, head);
   const float* angles = rotation.angles + token * shape.size;
   float2 pairs[kPairs];
-  float2 turns[kPairs];
+  float2 cos_sin[kPairs];
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {
     const int d = min(lane + i * kWarpSize, half - 1);
     pairs[i] = {input[d], input[half + d]};
-    turns[i] = {angles[d], angles[half + d]};
+    cos_sin[i] = {angles[d], angles[half + d]};
     if (lane + i * kWarpSize < half) squares += pairs[i].x * pairs[i].x + pairs[i].y * pairs[i].y;
   }
 
@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(kThreads)
       x = {x.x * scale * load_float(gains.data, gains.dtype, d),
            x.y * scale * load_float(gains.data, gains.dtype, half + d)};
     }
-    const float2 turn = turns[i];
-    if (!is_value) x = {x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y};
+    const auto [cosine, sine] = cos_sin[i];
+    if (!is_value) x = {x.x * cosine - x.y * sine, x.y * cosine + x.x * sine};
     target[d * stride] = Float16(x.x * stored_scale);
     target[(half + d) * stride] = Float16(x.y * stored_scale);
   }
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMaxHeadSize, 1)
   const int key_head = blockIdx.y;
   const int lane = threadIdx.x % kWarpSize;
   const int feature = min(static_cast<int>(threadIdx.x), shape.size - 1);
-  const int64_t start = __ldcg(problem.position);  // At rest, as in decode_kernel.
+  const int64_t start = __ldcg(problem.position);  // Final by now, as in decode_kernel.
   if (!shape.fits(start)) return await_earlier_kernels();
   const int used =
       Span(problem, static_cast<int>(start), row / kBlockRows * kBlockRows, tile_positions).used;

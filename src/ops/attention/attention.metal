@@ -92,7 +92,7 @@ kernel void rotate_heads(device const void* qkv, device const float* angles,
   }
 }
 
-// A threadgroup for each query. Its SIMD groups take turns at runs of 32 positions, each with a
+// A threadgroup for each query. Its SIMD groups interleave runs of 32 positions, each with a
 // softmax of its own that it rescales as it goes. A lane scores one position, then mixes a few
 // features.
 kernel void attend(device const float* queries, device const half* keys, device const half* values,

@@ -20,7 +20,7 @@ constexpr int kBlockRows = 48;
 constexpr int64_t kMostPartPositions = 768;
 constexpr int64_t kFewestSplitPositions = 128;
 // Prefill shares the fixed costs of a long span. Decode waits for memory, which is faster when keys
-// and values are read in short turns, as two streams.
+// and values alternate in short spans, as two streams.
 constexpr int kPrefillSpan = 128;
 constexpr int kDecodeSpan = std::max(32, 4 * kLanes);
 

@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarpSize) decode_kernel(const P
   const int warp = threadIdx.x / kWarpSize;
 
   // The kernel ahead is the rotation, which lets this one in only when all before it have ended.
-  // So the position and the older blocks are at rest, and can be read while it writes the new keys.
+  // So the position and the older blocks are final, and can be read while it writes the new keys.
   const int64_t start = __ldcg(problem.position);
   if (!shape.fits(start)) return await_earlier_kernels();
   const Span span(problem, static_cast<int>(start), 0, kKeyBlock);

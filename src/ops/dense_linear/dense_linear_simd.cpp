@@ -77,18 +77,19 @@ Status stream(const DenseLinearArgs& args, Context& context) {
     const auto [begin, end] = tasks.range(task);
     const int64_t spacing = ceil_div(end - begin, kStreams);
     for (int64_t first = begin; first < begin + spacing; ++first) {
-      int64_t places[kStreams];
+      int64_t row_indices[kStreams];
       const T* rows[kStreams];
       for (int s = 0; s < kStreams; ++s) {
-        places[s] = std::min(first + s * spacing, end - 1);  // A run that ends early repeats a row.
-        rows[s] = args.weight.as<T>() + places[s] * columns;
+        row_indices[s] =
+            std::min(first + s * spacing, end - 1);  // A run that ends early repeats a row.
+        rows[s] = args.weight.as<T>() + row_indices[s] * columns;
       }
       for (int64_t t = 0; t < tokens; ++t) {
         float sums[kStreams];
         dot_rows(rows, x + t * columns, columns, ahead, sums);
         for (int s = 0; s < kStreams; ++s) {
-          if (args.bias) sums[s] += load_float(args.bias->data, args.bias->dtype, places[s]);
-          store_float(args.y.data, args.y.dtype, t * outputs + places[s], sums[s]);
+          if (args.bias) sums[s] += load_float(args.bias->data, args.bias->dtype, row_indices[s]);
+          store_float(args.y.data, args.y.dtype, t * outputs + row_indices[s], sums[s]);
         }
       }
     }

@@ -1,5 +1,5 @@
 // erfinv and its derivative in single precision, from operations that IEEE 754 rounds exactly, so
-// every backend gives the same bits. See ops/scalar_math.h for the rules that let each compile
+// every device gives the same bits. See ops/scalar_math.h for the rules that let each compile
 // this.
 //
 // As in Giles, "Approximating the erfinv function", erfinv(x) / x is a polynomial in

@@ -31,7 +31,7 @@ using Bytes = uint8_t __attribute__((vector_size(sizeof(U32))));
 
 // Within each segment, the low or high eight bytes of `low`, each under a byte of `high`.
 template <int Half, int... At>
-OPKILN_ALWAYS_INLINE U32 zip(Bytes low, Bytes high, std::integer_sequence<int, At...> /*places*/) {
+OPKILN_ALWAYS_INLINE U32 zip(Bytes low, Bytes high, std::integer_sequence<int, At...> /*indices*/) {
   return bit_cast<U32>(__builtin_shufflevector(
       low, high, (At % 2 * sizeof(Bytes) + At / 16 * 16 + Half * 8 + At % 16 / 2)...));
 }
@@ -180,8 +180,8 @@ OPKILN_ALWAYS_INLINE F32 scale_of(F32 four, std::integer_sequence<int, Lane...> 
   return __builtin_shufflevector(four, four, (Lane / 4 * 4 + Row)...);
 }
 
-// Adds one span of four rows. A vector of codes costs 22 operations. The rows take turns, since one
-// row's chain of multiply-adds would fill the scheduler while it waits.
+// Adds one span of four rows. A vector of codes costs 22 operations. Rows are interleaved, since
+// one row's chain of multiply-adds would fill the scheduler while it waits.
 OPKILN_ALWAYS_INLINE void add_span(const uint8_t* rows, int64_t stride, const Span& span,
                                    const F32& scales, F32 (&totals)[4]) {
   F32 dots[4] = {span.start, span.start, span.start, span.start};

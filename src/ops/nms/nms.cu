@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kBatch) settle_batch(NmsState<Real> state, int
   const Box<Real> box = state.boxes[rank];
   const int64_t category = state.categories != nullptr ? state.categories[rank] : 0;
   const int index = state.order[rank];
-  int place = static_cast<int>(*state.kept);
+  int position = static_cast<int>(*state.kept);
 
 #pragma unroll
   for (int word = 0; word < kWords; ++word) {
@@ -138,16 +138,16 @@ __global__ void __launch_bounds__(kBatch) settle_batch(NmsState<Real> state, int
     __syncthreads();
     const uint32_t settled = survivors[word];
     alive = alive && (rivals[word] & settled) == 0;
-    if (word < warp) place += __popc(settled);
+    if (word < warp) position += __popc(settled);
   }
 
-  place += __popc(survivors[warp] & ((1U << slot % kWarpSize) - 1));
+  position += __popc(survivors[warp] & ((1U << slot % kWarpSize) - 1));
   if (alive) {
-    state.boxes[place] = box;
-    if (state.categories != nullptr) state.categories[place] = category;
-    state.keep[place] = index;
+    state.boxes[position] = box;
+    if (state.categories != nullptr) state.categories[position] = category;
+    state.keep[position] = index;
   }
-  if (slot == kBatch - 1) *state.kept = place + (alive ? 1 : 0);
+  if (slot == kBatch - 1) *state.kept = position + (alive ? 1 : 0);
 }
 
 // A radix sort is stable, so ties stay in the order of their indices.
@@ -214,7 +214,7 @@ Status nms_padded_cuda(const NmsArgs& args, Context& context) {
 Status nms_cuda(const NmsArgs& args, Context& context) {
   const cudaStream_t stream = cuda::stream(context);
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  OPKILN_TRY(cuda::check(cudaStreamIsCapturing(stream, &capture), "ask about the stream"));
+  OPKILN_TRY(cuda::check(cudaStreamIsCapturing(stream, &capture), "query the stream"));
   OPKILN_REQUIRE(capture == cudaStreamCaptureStatusNone,
                  "its result's size depends on the data, so a CUDA graph can't hold it; use "
                  "nms_padded");

@@ -28,7 +28,7 @@ inline int index_in(ulong key) { return static_cast<int>(key & 0xffffffffU); }
 
 kernel void nms_start(device long* kept) { *kept = 0; }
 
-// Each threadgroup sorts one run: a key's place is the number of lower ones.
+// Each threadgroup sorts one run: a key's position is the number of lower ones.
 kernel void nms_sort_runs(device const void* scores, device ulong* keys, device long* keep,
                           constant ulong& dtypes, constant uint& count,
                           uint index [[thread_position_in_grid]]) {
@@ -39,11 +39,11 @@ kernel void nms_sort_runs(device const void* scores, device ulong* keys, device 
   run[index - first] = key;
   threadgroup_barrier(mem_flags::mem_threadgroup);
   if (index >= count) return;
-  uint place = first;
+  uint position = first;
   for (uint other = 0; other < min(count - first, uint(kThreads)); ++other) {
-    place += run[other] < key ? 1 : 0;
+    position += run[other] < key ? 1 : 0;
   }
-  keys[place] = key;
+  keys[position] = key;
   keep[index] = -1;
 }
 

@@ -1,4 +1,4 @@
-// The overlap of two boxes. See ops/scalar_math.h for the rules that let every backend compile
+// The overlap of two boxes. See ops/scalar_math.h for the rules that let every device compile
 // this.
 #pragma once
 

@@ -231,11 +231,11 @@ __global__ void __launch_bounds__(kWarps<Real>* kWarpSize, 4)
   const auto groups = static_cast<int>(ceil_div(plan.channels, kWarpSize));
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
     const int64_t plane = block / (across * down);
-    const auto place = static_cast<int>(block - plane * (across * down));
+    const auto tile_index = static_cast<int>(block - plane * (across * down));
     const int first_channel = static_cast<int>(plane % groups) * kWarpSize;
-    const Tile tile{static_cast<int>(plane / groups),
-                    min(first_channel + lane_index(), plan.channels - 1), place / across * kSide,
-                    (place % across * kWarps<Real> + warp) * kSide};
+    const Tile tile{
+        static_cast<int>(plane / groups), min(first_channel + lane_index(), plan.channels - 1),
+        tile_index / across * kSide, (tile_index % across * kWarps<Real> + warp) * kSide};
     if (tile.x >= width) continue;
     gather_tile<Kind>(plan, tile, gradients, staged[warp][lane_index()]);
     __syncwarp();

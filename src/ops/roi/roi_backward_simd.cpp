@@ -191,17 +191,17 @@ Status sum_in_planes(const RoiArgs& args, const RoiPlan<Real>& plan, Context& co
   const int64_t sets = args.features.size(0) * step;
   const int64_t for_workers = ceil_div(alike, ceil_div(4 * int64_t{context.threads()}, sets));
   const int64_t at_once = std::min(ceil_div(kCachedPixels, pixels), for_workers);
-  const int64_t turns = ceil_div(alike, at_once);
+  const int64_t passes = ceil_div(alike, at_once);
   Real* spare = nullptr;
   if (!kInPlace) {
-    const int64_t workers = std::min<int64_t>(context.threads(), sets * turns);
+    const int64_t workers = std::min<int64_t>(context.threads(), sets * passes);
     OPKILN_TRY(context.scratch(spare, at_once * pixels * workers));
   }
   const cpu::FreshPages pages(args.features);
-  context.parallel_for(sets * turns, [&](int64_t task, int worker) {
-    const int64_t image = task / turns / step;
-    const int64_t done = task % turns * at_once;
-    const int64_t first = task / turns % step + done * step;
+  context.parallel_for(sets * passes, [&](int64_t task, int worker) {
+    const int64_t image = task / passes / step;
+    const int64_t done = task % passes * at_once;
+    const int64_t first = task / passes % step + done * step;
     const int64_t start = (image * channels + first) * pixels;
     T* target = args.features.as<T>() + start;
     Planes<Real> planes = {nullptr, pixels, first, step, std::min(alike - done, at_once)};

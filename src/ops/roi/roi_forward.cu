@@ -97,7 +97,7 @@ struct ChannelSpan {
 constexpr int kGroup = 64;
 constexpr int kBins = 49;
 
-// Four turns over those bins, or two for roi_pool, whose threads have fewer loads in flight.
+// Four passes over those bins, or two for roi_pool, whose threads have fewer loads in flight.
 template <RoiKind Kind>
 constexpr int kPoolThreads = Kind == RoiKind::kPool ? 416 : 224;
 

@@ -1,5 +1,5 @@
 // The geometry of the four RoI ops, and the value of one bin. See ops/scalar_math.h for the rules
-// that let every backend compile this.
+// that let every device compile this.
 //
 // A RoI is cut into a grid of bins, and its two axes are independent. Along one axis, a bin of an
 // align op is a run of evenly spaced samples, each between two pixels; a bin of a pool op is a

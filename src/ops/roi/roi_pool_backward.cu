@@ -1,6 +1,6 @@
 // A warp owns a band of one plane, in shared memory, and adds in the bins whose maxima lie there.
-// Its lanes take neighbouring bins, so their loads coalesce. Lanes that name the same pixel take
-// turns, which keeps each sum in the order of `grad_output` with no float atomics.
+// Its lanes take neighbouring bins, so their loads coalesce. Lanes that name the same pixel add in
+// rounds, which keeps each sum in the order of `grad_output` with no float atomics.
 #include "ops/roi/roi_backward.cuh"
 
 namespace opkiln::ops {
@@ -41,26 +41,26 @@ __device__ int list_runs(Run own, Run* runs) {
   const uint32_t lanes = __ballot_sync(kAllLanes, exists);
   if (lane_index() == 0) counts[warp] = __popc(lanes);
   __syncthreads();
-  int place = __popc(lanes & ((1U << lane_index()) - 1));
+  int slot = __popc(lanes & ((1U << lane_index()) - 1));
   int count = 0;
   for (int other = 0; other < kWarps; ++other) {
-    if (other < warp) place += counts[other];
+    if (other < warp) slot += counts[other];
     count += counts[other];
   }
-  if (exists) runs[place] = own;
+  if (exists) runs[slot] = own;
   __syncthreads();
   return count;
 }
 
 template <class Real>
-__device__ void add_in_turns(Real* sums, uint32_t pixel, Real gradient, bool takes_part) {
+__device__ void add_in_rounds(Real* sums, uint32_t pixel, Real gradient, bool takes_part) {
   if (!__any_sync(kAllLanes, takes_part)) return;
   const uint32_t ahead =
       __match_any_sync(kAllLanes, takes_part ? pixel : ~0U) & ((1U << lane_index()) - 1);
-  const int own_turn = takes_part ? __popc(ahead) : -1;
-  const int last_turn = __reduce_max_sync(kAllLanes, own_turn);
-  for (int turn = 0; turn <= last_turn; ++turn) {
-    if (turn == own_turn) sums[pixel] += gradient;
+  const int own_round = takes_part ? __popc(ahead) : -1;
+  const int last_round = __reduce_max_sync(kAllLanes, own_round);
+  for (int round = 0; round <= last_round; ++round) {
+    if (round == own_round) sums[pixel] += gradient;
     __syncwarp();
   }
 }
@@ -81,22 +81,22 @@ __device__ void add_runs(const Run* runs, int count, const T* gradients, const i
   int next = 0;
   int done = 0;  // Of that run's bins.
   while (next < count) {
-    int32_t places[kLoads];
+    int32_t maxima[kLoads];
     T loaded[kLoads];
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
       const Run run = runs[min(next, count - 1)];
       const int bin = run.bins.begin + done + lane_index();
       const bool exists = next < count && bin < run.bins.end;
-      places[k] = exists ? argmax[run.roi * roi_stride + bin] : -1;
+      maxima[k] = exists ? argmax[run.roi * roi_stride + bin] : -1;
       loaded[k] = exists ? gradients[run.roi * roi_stride + bin] : T{};
       done += kWarpSize;
       if (run.bins.begin + done >= run.bins.end) done = 0, ++next;
     }
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
-      const uint32_t pixel = static_cast<uint32_t>(places[k]) - band.first;
-      add_in_turns<Real>(band.sums, pixel, loaded[k], pixel < band.size);
+      const uint32_t pixel = static_cast<uint32_t>(maxima[k]) - band.first;
+      add_in_rounds<Real>(band.sums, pixel, loaded[k], pixel < band.size);
     }
   }
 }

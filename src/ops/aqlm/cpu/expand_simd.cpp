@@ -65,7 +65,7 @@ void expand_parts(const AqlmWeight& weight, int row, int first, int count, float
 
 template <class Code, class Value, int Books, int Group>
 float dot_parts(const AqlmWeight& weight, int row, const float* x) {
-  // The two sums take turns, so that an add need not wait for the last one.
+  // Two accumulators alternate, so that an add need not wait for the last one.
   Part next = {};
   Part last = {};
   // A Xeon's L3 is so far away that it takes this many entries to cover the wait.

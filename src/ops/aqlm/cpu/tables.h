@@ -90,7 +90,7 @@ struct LoadedTables {
   static constexpr int kTablesAtOnce = 8;
   static constexpr int kRowsAtOnce = 8;
 
-  // Rows take turns, since one row's chain of adds would fill the scheduler while it waits.
+  // Rows are interleaved, since one row's chain of adds would fill the scheduler while it waits.
   OPKILN_ALWAYS_INLINE static void add_rows(const Table* tables, const uint8_t* codes,
                                             float* sums) {
     float held[kRowsAtOnce];

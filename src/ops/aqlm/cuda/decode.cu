@@ -105,7 +105,7 @@ __device__ void multiply_chunk(const Product& product, const Table& table, const
     }
   }
 
-  // Two sets of codes take turns: moving one into the other would wait for its load.
+  // The codes are double-buffered: moving one into the other would wait for its load.
   const auto multiply_tile = [&](int tile, Unit& codes) {
     Fragment weights[kUnitVectors];
 #pragma unroll

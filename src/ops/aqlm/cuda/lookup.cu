@@ -145,25 +145,25 @@ class TensorTableMaker {
   uint32_t inputs_[4];
 };
 
-// At step j a lane reads position j ^ turn of its sixteen. Lanes that share banks differ in turn.
-class Turns {
+// At step j a lane reads position j ^ swizzle of its sixteen, which avoids bank conflicts.
+class SwizzledLookup {
  public:
-  __device__ Turns()
-      : turn_(threadIdx.x % kWarpSize / 2), first_(threadIdx.x % 4 * kLanePositions) {
+  __device__ SwizzledLookup()
+      : swizzle_(threadIdx.x % kWarpSize / 2), first_(threadIdx.x % 4 * kLanePositions) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // Byte 0 is an offset, byte 1 a code, and the rest zero.
-      selectors_[i] = (i ^ turn_ % 4) << 4 | 0x7704;
+      selectors_[i] = (i ^ swizzle_ % 4) << 4 | 0x7704;
     }
   }
 
   __device__ float sum(const float (*tables)[kPositions], uint4 codes) const {
-    if (turn_ & 4) codes = {codes.y, codes.x, codes.w, codes.z};
-    if (turn_ & 8) codes = {codes.z, codes.w, codes.x, codes.y};
+    if (swizzle_ & 4) codes = {codes.y, codes.x, codes.w, codes.z};
+    if (swizzle_ & 8) codes = {codes.z, codes.w, codes.x, codes.y};
     float sums[4] = {};
 #pragma unroll
     for (int j = 0; j < kLanePositions; ++j) {
-      const uint32_t offset = sizeof(float) * (first_ + (j ^ turn_));
+      const uint32_t offset = sizeof(float) * (first_ + (j ^ swizzle_));
       uint32_t address;
       asm("prmt.b32 %0, %1, %2, %3;"
           : "=r"(address)
@@ -176,7 +176,7 @@ class Turns {
   }
 
  private:
-  uint32_t turn_;
+  uint32_t swizzle_;
   uint32_t first_;
   uint32_t selectors_[4];
 };
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(kThreads, 1) lookup_kernel(const Product produ
   maker.make(tables);
   __syncthreads();
 
-  const Turns turns;
+  const SwizzledLookup swizzled;
   float* partials = product.partial(blockIdx.x, blockIdx.z, 0);
 #pragma unroll 1
   for (int first = first_row; first < end_row; first += kHeldSteps * kStepRows) {
@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1) lookup_kernel(const Product produ
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
       if (first + step * kStepRows >= end_row) return;
-      const float sum = turns.sum(tables, held[step]);
+      const float sum = swizzled.sum(tables, held[step]);
       if (threadIdx.x % 4 == 0 && row_of(step) < end_row) partials[row_of(step)] = sum;
     }
 #pragma unroll

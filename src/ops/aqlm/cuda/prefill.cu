@@ -107,8 +107,8 @@ class Multiplier {
   __device__ explicit Multiplier(const Ring& ring) : ring_(ring) {}
 
   // Starts the next unit's products and waits for the last one's. Fragment i has the columns of
-  // step i ^ turn.
-  __device__ void add(float (&sums)[Tokens / 2], Fragments& weights, int turn) {
+  // step i ^ swizzle.
+  __device__ void add(float (&sums)[Tokens / 2], Fragments& weights, int swizzle) {
     const uint64_t activations =
         swizzled_rows(shared_address(ring_.memory + ring_.slot * Tokens * kTokenBytes));
     ring_.barriers.filled[ring_.slot].await(ring_.parity);
@@ -117,7 +117,7 @@ class Multiplier {
     begin_products();
 #pragma unroll
     for (int i = 0; i < kUnitVectors / 2; ++i)
-      wgmma<T>(sums, weights[i], activations + 2 * (i ^ turn));
+      wgmma<T>(sums, weights[i], activations + 2 * (i ^ swizzle));
     commit_products();
     await_products<1>();
     if (last_slot_ >= 0 && threadIdx.x % kWarpSize == 0)
@@ -146,16 +146,16 @@ __device__ void multiply_alone(Gatherer<T, S, 1> gatherer, Multiplier<T, Tokens>
   }
 }
 
-// Writes to the same place in block `rank`, and counts the bytes on its barrier.
-__device__ void post(const Fragment& fragment, const uint4& place, const Barrier& barrier,
+// Writes to the same address in block `rank`, and counts the bytes on its barrier.
+__device__ void post(const Fragment& fragment, const uint4& target, const Barrier& barrier,
                      int rank) {
   asm volatile(
-      "{ .reg .b32 place, barrier;\n"
-      "mapa.shared::cluster.u32 place, %4, %6; mapa.shared::cluster.u32 barrier, %5, %6;\n"
+      "{ .reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %4, %6; mapa.shared::cluster.u32 barrier, %5, %6;\n"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-      " [place], {%0, %1, %2, %3}, [barrier]; }" ::"r"(fragment.words[0]),
+      " [target], {%0, %1, %2, %3}, [barrier]; }" ::"r"(fragment.words[0]),
       "r"(fragment.words[1]), "r"(fragment.words[2]), "r"(fragment.words[3]),
-      "r"(shared_address(&place)), "r"(shared_address(&barrier)), "r"(rank)
+      "r"(shared_address(&target)), "r"(shared_address(&barrier)), "r"(rank)
       : "memory");
 }
 

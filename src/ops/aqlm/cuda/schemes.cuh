@@ -1,4 +1,4 @@
-// The schemes that have tuned kernels, and the places where those keep a codebook.
+// The schemes that have tuned kernels, and where those keep a codebook.
 //
 // Activations and codebooks have the same 16-bit type there, so a vector of 16 bytes is eight
 // columns. A unit is the codes of eight vectors of one row.
