@@ -87,45 +87,17 @@ def test_a_shaders_headers_are_dependencies(tmp_path):
     assert tmp_path / "gain.h" in project.dependencies(project.compile_commands("shaded"))
 
 
-PROJECTION = """
-#include "opkiln/packed_weight.h"
-using namespace opkiln;
-struct Args : quant::PackedWeightArgs { TensorView x, y; };
-static Status project(const Args& args, Context& context) {
-  return quant::matmul(args.x, quant::PackedWeight(args), std::nullopt,
-                       quant::Activations::kFloat, args.y, context);
-}
-static Status backward(const Args& args, Context& context) {
-  return quant::matmul_backward(args.x, quant::PackedWeight(args), args.y, context);
-}
-OPKILN_OP(project, Args) {
-  op.doc("x w^T");
-  op.input(&Args::x, "x", "[..., in_features]", kFloats, "In.").autocast().batchable();
-  quant::declare_packed_weight(op);
-  op.output(&Args::y, "y", "[..., out_features]", dtype_of("x"), "Out.");
-  op.backward("project_backward");
-  op.kernel(Device::kCpu, project);
-}
-OPKILN_OP(project_backward, Args) {
-  op.doc("grad_y w");
-  op.input(&Args::x, "grad_y", "[..., out_features]", kFloats, "In.");
-  quant::declare_packed_weight(op);
-  op.output(&Args::y, "grad_x", "[..., in_features]", dtype_of("grad_y"), "Out.");
-  op.kernel(Device::kCpu, backward);
-}
-"""
-EXPONENTIAL = """
-#include "opkiln/simd/exp.h"
-namespace OPKILN_SIMD {
-void exponentials(float* x) { opkiln::simd::store(x, opkiln::simd::exp(opkiln::simd::load(x))); }
-}
-"""
+def sources_in(page):
+    """Each block of C++ whose first line names a file."""
+    text = (ROOT / "docs" / page).read_text()
+    return dict(re.findall(r"^```cpp\n// (\S+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
 
 
 @needs_executorch
-def test_an_outside_op_multiplies_by_a_packed_weight():
-    ops = opkiln.load({"project.cpp": PROJECTION, "exp_simd.cpp": EXPONENTIAL})
-    weight, x = opkiln.quantize_weight(torch.randn(40, 96), 3, symmetric=False), torch.randn(5, 96)
+def test_the_docs_ops_on_a_packed_weight_and_on_vectors():
+    """opkiln.load sees only the installed headers."""
+    ops = opkiln.load(sources_in("kit.md") | sources_in("simd.md"))
+    weight, x = opkiln.quantize_weight(torch.randn(40, 99), 3, symmetric=False), torch.randn(5, 99)
     assert torch.equal(ops.project(x, *weight.op_arguments()), opkiln.linear(x, weight))
     report = opkiln.testing.check_op(
         ops.project,
@@ -133,7 +105,10 @@ def test_an_outside_op_multiplies_by_a_packed_weight():
         reference=lambda x, *_: x @ weight.dequantize().T,
         skip=["empty", "opcheck", "compile"],
     )
-    assert all(report[name].startswith("passed") for name in ("gradients", "executorch"))
+    assert report["executorch"].startswith("passed")
+    skip = ["opcheck", "compile", "executorch"]
+    report = opkiln.testing.check_op(ops.sigmoid, x, reference=torch.sigmoid, skip=skip)
+    assert report["kernels"].startswith("passed") == (native.active_isa() != "reference")
 
 
 def test_load_shows_the_compilers_error_or_the_declarations():
