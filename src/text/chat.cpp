@@ -52,8 +52,8 @@ void append_filled(std::u32string_view lead, std::u32string_view system, std::u3
 Chat::Chat(Tables tables) : thought_end_(tables.next_numbers().characters()) {
   for (const Numbers row : tables.next_rows()) {
     const auto trim = [&](size_t at) { return static_cast<Trim>(row[at]); };
-    leads_[{row[0], row[1], row[2], row[3]}] = {trim(4), trim(5), trim(6),
-                                                row.from(7).characters()};
+    leads_[{row[0], row[1], row[2], row[3]}] = {trim(4), trim(5), trim(6), trim(7),
+                                                row.from(8).characters()};
   }
   refusals_ = tables.next_rows();
 }
@@ -89,10 +89,11 @@ const Chat::Lead& Chat::lead_at(const Place& place) const {
 
 std::u32string_view Chat::shown_part(std::u32string_view content, int32_t role,
                                      const Lead& lead) const {
-  std::u32string_view part = content;
+  std::u32string_view part = trimmed(content, lead.start, lead.end);
   const bool may_think = role == kAssistant && !thought_end_.empty();
-  if (const size_t at = may_think ? part.rfind(thought_end_) : part.npos; at != part.npos) {
-    part = trimmed(part.substr(at + thought_end_.size()), lead.after_thought, Trim::kNothing);
+  if (const size_t at = may_think ? content.rfind(thought_end_) : content.npos;
+      at != content.npos) {
+    part = trimmed(content.substr(at + thought_end_.size()), lead.answer_start, lead.answer_end);
   }
   for (const Numbers row : refusals_) {
     if (row[0] != role) continue;
@@ -105,7 +106,7 @@ std::u32string_view Chat::shown_part(std::u32string_view content, int32_t role,
       throw refusal(message + " that holds '" + to_utf8(text) + "'");
     }
   }
-  return trimmed(part, lead.start, lead.end);
+  return part;
 }
 
 }  // namespace opkiln::text

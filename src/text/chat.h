@@ -35,7 +35,8 @@ class Chat {
   struct Lead {
     Trim start;
     Trim end;
-    Trim after_thought;
+    Trim answer_start;  // For what follows an assistant's thought.
+    Trim answer_end;
     std::u32string text;
   };
 

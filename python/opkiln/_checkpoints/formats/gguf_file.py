@@ -107,7 +107,8 @@ class GgufTensor:
         return FLOAT_TYPES[self.type_name]
 
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
-        return self._bytes(rows).view(self.dtype).view(-1, *self.shape[1:])
+        data = self._bytes(rows)
+        return data.view(self.dtype).view(len(data), *self.shape[1:])
 
     def pack(self) -> PackedWeight:
         if len(self.shape) != 2:
@@ -121,10 +122,10 @@ class GgufTensor:
         # The builder may have made meta the default device.
         with torch.device("cpu"):
             order = torch.arange(self.shape[0]) if self.row_order is None else self.row_order
-            first, last = map(int, order[rows].aminmax())
+            first, last = map(int, order[rows].aminmax()) if len(order[rows]) else (0, -1)
             size = (last + 1 - first) * self.row_bytes
             span = self.file.read(self.start + first * self.row_bytes, size)
-        span = span.view(-1, self.row_bytes)
+        span = span.view(last + 1 - first, self.row_bytes)
         return span if self.row_order is None else span[order[rows] - first]
 
 

@@ -28,6 +28,9 @@ _DATE_SLOT = "\ud801"  # One on each side of a format of strftime.
 _BLANK = ""  # Among a role's refusals, it stands for content that is only white space.
 _CONTENT = "Content{}x"
 _PADDINGS = ("{}", "\n\n{}\n\n", " \n\t{}\t\n ", '\n {0} "a" <b> & \\ [\xe9]\r\n\n  {0} \n')
+_LONGEST_SWITCH = 32  # Templates print longer texts, and don't look for them in a message.
+# They differ in every field, so a template that computes with the date is found out.
+_DAYS = (datetime.datetime(2025, 3, 1, 4, 5, 6), datetime.datetime(2047, 11, 28, 19, 47, 58))
 
 
 class _Trim(enum.IntEnum):
@@ -50,7 +53,9 @@ class _Place(NamedTuple):
 class _Rule(NamedTuple):
     start: _Trim
     end: _Trim
-    after_thought: _Trim
+    # In their place, for what is left of an assistant's content once its thought is cut off.
+    answer_start: _Trim
+    answer_end: _Trim
 
 
 @dataclasses.dataclass
@@ -64,9 +69,10 @@ class _Pieces:
     refusals: tuple[list[str], ...] = dataclasses.field(default_factory=lambda: ([], [], []))
 
     def content(self, text: str, role: str, rule: _Rule) -> str:
+        start, end = rule[:2]
         if role == "assistant" and self.thought_end and self.thought_end in text:
-            text = text.rpartition(self.thought_end)[2].lstrip(rule.after_thought.characters)
-        return text.lstrip(rule.start.characters).rstrip(rule.end.characters)
+            text, (start, end) = text.rpartition(self.thought_end)[2], rule[2:]
+        return text.lstrip(start.characters).rstrip(end.characters)
 
     def render(self, messages: Messages, dates: dict[str, str]) -> str:
         pieces = [self.places[place] for place in _places_of([it["role"] for it in messages])]
@@ -78,7 +84,7 @@ class _Pieces:
         if messages[0]["role"] == "system":
             system, contents[0] = contents[0], ""
         text = "".join(piece + it for (piece, _), it in zip(pieces, [*contents, ""], strict=True))
-        text = re.sub(f"{_DATE_SLOT}(.*?){_DATE_SLOT}", lambda it: dates.get(it[1], ""), text)
+        text = re.sub(f"(?s){_DATE_SLOT}(.*?){_DATE_SLOT}", lambda it: dates.get(it[1], ""), text)
         return text.replace(_SYSTEM_SLOT, system)
 
 
@@ -114,15 +120,17 @@ def _samples() -> Iterator[list[str]]:
 class _Compiler:
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self.pieces = template, _Pieces(template)
-        self._literals = _literals(template.source)
-        now = datetime.datetime.now()
-        self._dates = {it: now.strftime(it) for it in self._literals if "%" in it}
+        literals = _literals(template.source)
+        self._literals = [it for it in literals if len(it) <= _LONGEST_SWITCH]
+        formats = [it for it in literals if "%" in it]
+        self._dates, self._later_dates = ({it: day.strftime(it) for it in formats} for day in _DAYS)
         self.pieces.thought_end = next(filter(self._ends_thought, self._literals), "")
         for roles in _samples():
             self._learn(roles)
         for roles in _samples():
-            if self.serves(roles) and not all(
-                self._agrees(_conversation(roles, padding)) for padding in _PADDINGS
+            if self.serves(roles) and not (
+                all(self._agrees(_conversation(roles, padding)) for padding in _PADDINGS)
+                and self._agrees(_conversation(roles), self._later_dates)
             ):
                 # The piece that was learned last is the one that the fewest conversations need.
                 order = list(self.pieces.places)
@@ -141,9 +149,9 @@ class _Compiler:
     def _parts(self, text: str | None) -> list[Part] | None:
         return None if text is None else list(self._template.markers.split(text))
 
-    def _agrees(self, messages: Messages) -> bool:
-        ours = self.pieces.render(messages, self._dates)
-        return self._parts(ours) == self._parts(self.jinja(messages))
+    def _agrees(self, messages: Messages, dates: dict[str, str] | None = None) -> bool:
+        ours = self.pieces.render(messages, dates or self._dates)
+        return self._parts(ours) == self._parts(self.jinja(messages, dates))
 
     def _ends_thought(self, literal: str) -> bool:
         messages = _conversation(_usual(2))
@@ -179,7 +187,7 @@ class _Compiler:
 
     def _rule(self, roles: list[str], at: int) -> _Rule:
         """The first that fits what the template does with the content of message ``at``."""
-        rules = [_Rule(*trims) for trims in itertools.product(_Trim, repeat=3)]
+        rules = [_Rule(*trims) for trims in itertools.product(_Trim, repeat=4)]
         if at == len(roles):
             return rules[0]
         messages, content = _conversation(roles), _CONTENT.format(at)
@@ -224,15 +232,13 @@ class _Compiler:
 
 
 def _literals(source: str) -> list[str]:
-    """The short texts in a template's expressions."""
+    """The texts in a template's expressions, the shortest first."""
     try:
         tokens = list(jinja2.Environment().lexer.tokenize(source))
     except jinja2.TemplateError:
         return []
     texts = {token.value for token in tokens if token.type == "string"}
-    return sorted(
-        (it for it in texts if it.strip() and len(it) <= 32), key=lambda it: (len(it), it)
-    )
+    return sorted(filter(str.strip, texts), key=lambda it: (len(it), it))
 
 
 def compile_template(template: ChatTemplate) -> tuple[torch.Tensor, list[str]]:
