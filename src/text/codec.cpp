@@ -10,7 +10,9 @@ namespace opkiln::text {
 namespace {
 
 constexpr size_t kMaxPromptBytes = size_t{1} << 24;
-// python/opkiln/_text/encoder.py gives the reasons for these.
+// codec.py and encoder.py in python/opkiln/_text give the reasons for these.
+constexpr int64_t kFreeBytes = int64_t{1} << 20;
+constexpr int64_t kBytesPerToken = 32;
 constexpr size_t kChunk = size_t{1} << 14;
 constexpr int64_t kLongToken = 8;
 constexpr int64_t kMargin = int64_t{1} << 12;
@@ -45,7 +47,7 @@ Codec::Codec(const ReadConstant& read)
 }
 
 Tokens Codec::encode_raw(std::string_view text, bool special, int64_t limit) const {
-  check_can_encode(text.size());
+  check_can_encode(text.size(), limit);
   if (!special) return encode_framed(text, *raw_, limit);
   if (!markers_) {
     throw std::runtime_error("this program can't read control tokens; export the model again");
@@ -63,7 +65,7 @@ Tokens Codec::encode_raw(std::string_view text, bool special, int64_t limit) con
 Tokens Codec::encode_chat(const std::vector<Message>& messages, int64_t limit) const {
   size_t bytes = 0;
   for (const Message& message : messages) bytes += message.content.size();
-  check_can_encode(bytes);
+  check_can_encode(bytes, limit);
   check_fits(messages.size(), limit);
   if (messages.empty()) throw std::runtime_error("the conversation has no message");
   if (chat_ && markers_) return encode_marked(chat_->render(messages, *markers_), limit);
@@ -81,7 +83,7 @@ std::string_view Codec::bytes_of(int64_t token) const {
   return tokenizer_ ? tokenizer_->bytes_of(token) : std::string_view();
 }
 
-void Codec::check_can_encode(size_t bytes) const {
+void Codec::check_can_encode(size_t bytes, int64_t limit) const {
   if (!tokenizer_) {
     throw std::runtime_error(has_python_tokenizer_
                                  ? "the program has a tokenizer that only Python can run"
@@ -90,6 +92,13 @@ void Codec::check_can_encode(size_t bytes) const {
   if (bytes > kMaxPromptBytes) {
     throw std::runtime_error("the prompt must be at most " + std::to_string(kMaxPromptBytes) +
                              " bytes");
+  }
+  // The second test comes after the first, so it can't overflow.
+  if (const auto size = static_cast<int64_t>(bytes);
+      size > limit && size > kFreeBytes + (kBytesPerToken * limit)) {
+    throw std::runtime_error("the prompt has " + std::to_string(size) +
+                             " bytes, but the context limit is " + std::to_string(limit) +
+                             " tokens");
   }
 }
 

@@ -36,7 +36,7 @@ class Codec {
   std::string_view bytes_of(int64_t token) const;
 
  private:
-  void check_can_encode(size_t bytes) const;
+  void check_can_encode(size_t bytes, int64_t limit) const;
   Tokens encode_framed(std::string_view text, const Frame& frame, int64_t limit) const;
   Tokens encode_marked(std::u32string text, int64_t limit) const;
   void append_plain(const Piece& piece, int64_t limit, Tokens& tokens) const;

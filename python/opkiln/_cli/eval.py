@@ -23,7 +23,7 @@ from opkiln._quality.plot import Row, check_plot, draw
 from opkiln._quality.scoring import Reference, Score, Window, check_room, windows_of
 from opkiln._quant.model import plan_jobs
 from opkiln._quant.rules import Policy, Scheme
-from opkiln._text.codecs import codec_of_model
+from opkiln._text.codecs import codec_of_checkpoint
 
 # Several times what text takes, so that a huge file is never read whole.
 _CHARACTERS_PER_TOKEN = 16
@@ -46,11 +46,13 @@ def _read_text(path: Path, most_characters: int) -> str:
         raise ValueError(f"{path}: it is not UTF-8 text: {error}") from None
 
 
-def _read_windows(options: argparse.Namespace, text: str, model: Any) -> list[Window]:
+def _read_windows(
+    options: argparse.Namespace, text: str, contents: Contents, model: Any
+) -> list[Window]:
     limit = context_limit(model)
     if (context := options.context or min(DEFAULT_CONTEXT, limit)) > limit:
         raise ValueError(f"--context must be at most {limit} for this model, got {context}")
-    if (codec := codec_of_model(model)) is None:
+    if (codec := codec_of_checkpoint(contents)) is None:
         raise ValueError(f"{options.model} has no tokenizer")
     ids = codec.encode_text(text)[: options.max_tokens + 1]
     if len(ids) < 2:
@@ -92,7 +94,7 @@ def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterat
     contents, model = _open_float(options)
     for policy in policies.values():
         plan_jobs(model, policy)  # A mistyped rule shows now, and not after the float pass.
-    windows, vocabulary = _read_windows(options, text, model), _vocabulary(model)
+    windows, vocabulary = _read_windows(options, text, contents, model), _vocabulary(model)
     check_room(windows, vocabulary)
 
     def row(name: str, size: int, score: Score) -> Row:

@@ -19,6 +19,9 @@ from opkiln._text.stream import TextStream, TokenTexts
 from opkiln._text.template import ChatTemplate, Messages
 
 MAX_PROMPT_BYTES = 2**24
+# Past its first MiB, a prompt may have this many bytes for each token of the context. That is
+# several times what any real text takes, and needs no tokenizing to check.
+_FREE_BYTES, _BYTES_PER_TOKEN = 2**20, 32
 
 
 class Codec:
@@ -51,7 +54,7 @@ class Codec:
 
     def encode_raw(self, text: str, special: bool = False, limit: int | None = None) -> list[int]:
         """With BOS if the tokenizer adds it. Only with ``special`` can the text hold markers."""
-        _check_texts([text])
+        _check_texts([text], limit)
         if not special:
             return self._encoder.encode(self._raw.around(text), limit)
         ids, start = self._encoder.encode(self._markers.split(text), limit), self.start_tokens
@@ -61,6 +64,7 @@ class Codec:
         """The ids of a conversation, up to where the model's answer starts."""
         check_fits(len(messages), limit)
         _check_messages(messages)
+        _check_texts((message.get("content") or "" for message in messages), limit)
         if self._template:
             return self._encoder.encode(self._markers.split(self._template.render(messages)), limit)
         if not self._one_message:
@@ -104,19 +108,22 @@ def _check_messages(messages: Messages) -> None:
     if not messages:
         raise ValueError("the conversation has no message")
     for at, message in enumerate(messages):
-        fields = message if isinstance(message, Mapping) else {}
+        fields = dict(message) if isinstance(message, Mapping) else {}
+        if fields.get("tool_calls") and fields.get("content") is None:
+            fields["content"] = ""
         if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
             raise ValueError(f'message {at} must have a "role" and a "content" that are text')
         # Templates print it, so it must not be able to hold a marker.
         if not re.fullmatch(r"\w+", fields["role"], re.ASCII):
             raise ValueError(f"the role of message {at} must be a word, got {fields['role']!r:.80}")
-    _check_texts(message["content"] for message in messages)
 
 
-def _check_texts(texts: Iterable[str]) -> None:
+def _check_texts(texts: Iterable[str], limit: int | None) -> None:
     try:
         size = sum(len(text[: MAX_PROMPT_BYTES + 1].encode()) for text in texts)
     except UnicodeEncodeError:
         raise ValueError("the prompt is not valid UTF-8") from None
     if size > MAX_PROMPT_BYTES:
         raise ValueError(f"the prompt must be at most {MAX_PROMPT_BYTES} bytes")
+    if limit is not None and size > _FREE_BYTES + _BYTES_PER_TOKEN * limit:
+        raise ValueError(f"the prompt has {size} bytes, but the context limit is {limit} tokens")

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents
 from opkiln._checkpoints.origin import tokenizer_files_of
+from opkiln._checkpoints.settings import CheckpointError
 from opkiln._checkpoints.source import locate
 from opkiln._checkpoints.tokenizer import TokenizerSpec, read_tokenizer, spec_of
 from opkiln._text import methods
@@ -34,7 +35,7 @@ def codec_of_model(model: Any, tokenizer: Any = None) -> Codec | None:
         return None
     try:
         source = locate(model.name_or_path, weights=False)
-    except FileNotFoundError:
+    except (FileNotFoundError, CheckpointError):  # The name no longer leads to a model.
         return None
     spec = read_tokenizer(tokenizer_files_of(model, source), source, model.config.to_dict())
     return Codec(spec) if spec else None

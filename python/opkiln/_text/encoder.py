@@ -61,9 +61,14 @@ class Encoder:
 
     def _encode(self, stretch: Stretch) -> list[int]:
         lead = self._leads[stretch.start]
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [lead + stretch.text], add_special_tokens=False
-        )
+        try:
+            (encoding,) = self._tokenizer.encode_batch_fast(
+                [lead + stretch.text], add_special_tokens=False
+            )
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # A Rust panic, as on ten million spaces, is no Exception.
+            raise ValueError(f"the tokenizer fails on this text: {error}") from None
         return list(encoding.ids[bool(lead) :])
 
     def _as_plain(self, token: int) -> list[int]:

@@ -43,10 +43,15 @@ class ChatTemplate:
     def _hide(self, value: Any, role: str) -> Any:
         """Reaches each text of a message, such as those in its tool calls."""
         if isinstance(value, Mapping):
-            return {key: self._hide(it, role) for key, it in value.items()}
+            return {self._hide_key(key, role): self._hide(it, role) for key, it in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(it, role) for it in value]
         return self.markers.hide(value, role) if isinstance(value, str) else value
+
+    def _hide_key(self, key: Any, role: str) -> Any:
+        """Templates print the names of a tool's arguments, and look other keys up."""
+        is_marked = isinstance(key, str) and self.markers.are_in(key)
+        return self.markers.hide(key, role) if is_marked else key
 
     def _render(
         self, messages: Messages, dates: Mapping[str, str] | None, prompts: bool = True

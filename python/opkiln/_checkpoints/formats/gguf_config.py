@@ -24,6 +24,8 @@ _KNOWN_KEYS = {
 }
 # Sections of keys for adapters, and for weights that are stored rotated.
 _REFUSED_SECTIONS = ("adapter.", "controlvector.", "prism.")
+_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
+_MLP = ("ffn_gate", "ffn_up", "ffn_down")
 
 
 def config_of(metadata: Settings, tensors: dict[str, GgufTensor]) -> dict[str, Any]:
@@ -54,11 +56,19 @@ def config_of(metadata: Settings, tensors: dict[str, GgufTensor]) -> dict[str, A
         "rope_parameters": _rope(own, head_size // 2, context, tensors),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
+    biased = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
     if architecture != "qwen2":
-        config["attention_bias"] = "blk.0.attn_q.bias" in tensors
+        config["attention_bias"] = not biased.isdisjoint(_ATTENTION)
     if architecture == "llama":
-        config["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+        config["mlp_bias"] = not biased.isdisjoint(_MLP)
     return config
+
+
+def layers_with_bias(config: dict[str, Any]) -> tuple[str, ...]:
+    """Those of a block to which transformers gives one."""
+    if config["model_type"] == "qwen2":
+        return _ATTENTION[:3]
+    return _ATTENTION * config["attention_bias"] + _MLP * config.get("mlp_bias", False)
 
 
 def _own_keys(metadata: Settings) -> Settings:
@@ -121,16 +131,19 @@ def _rope(
 
 
 def _yarn(own: Settings, factor: float, gain: float, original: int) -> dict[str, Any]:
-    own.choice("rope.scaling.yarn_ext_factor", (1.0, -1.0), 1.0)  # -1 stands for the default.
     usual_gain = 1 + 0.1 * math.log(max(factor, 1))
+    # llama.cpp's converter writes these, but its runtime ignores them for these architectures. So
+    # another value leaves it open what the file means. A negative one stands for the default.
+    usual = {"ext_factor": 1.0, "attn_factor": usual_gain, "beta_fast": 32.0, "beta_slow": 1.0}
+    for name, value in (usual | {"truncate": True}).items():
+        given = own.get(key := f"rope.scaling.yarn_{name}", type(value), value)
+        if given >= 0 and not math.isclose(given, value, rel_tol=1e-4):
+            raise own.error(f"{key} is {given}, and llama.cpp would run the model with {value}")
     return {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": original,
-        "attention_factor": gain * own.get("rope.scaling.yarn_attn_factor", float, usual_gain),
-        "beta_fast": own.get("rope.scaling.yarn_beta_fast", float, 32.0),
-        "beta_slow": own.get("rope.scaling.yarn_beta_slow", float, 1.0),
-        "truncate": own.get("rope.scaling.yarn_truncate", bool, True),
+        "attention_factor": gain * usual_gain,
     }
 
 

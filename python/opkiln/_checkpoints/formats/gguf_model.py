@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from opkiln._checkpoints.contents import Contents, Packed, import_each
-from opkiln._checkpoints.formats.gguf_config import config_of
+from opkiln._checkpoints.contents import Contents, Dense, Packed, import_each
+from opkiln._checkpoints.formats.gguf_config import config_of, layers_with_bias
 from opkiln._checkpoints.formats.gguf_file import FLOAT_TYPES, GgufTensor, read_file
 from opkiln._checkpoints.formats.gguf_tokenizer import TokenizerFiles, token_ids
 from opkiln._checkpoints.settings import Settings
@@ -32,6 +32,16 @@ _BLOCK_MODULES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Zeros:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+    def read(self, rows: slice = slice(None)) -> torch.Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device="cpu")[rows]
+
+
 def read_contents(path: Path) -> Contents:
     metadata, tensors = read_file(path)
     config = config_of(metadata, tensors)
@@ -40,8 +50,14 @@ def read_contents(path: Path) -> Contents:
         if config["model_type"] == "llama" and re.search(r"\.attn_[qk]\.", name):
             tensor = _in_halves(tensor, config["head_dim"], metadata)
         renamed[_rename(name, metadata)] = tensor
-    dense = {name: tensor for name, tensor in renamed.items() if tensor.type_name in FLOAT_TYPES}
+    dense: dict[str, Dense] = {n: it for n, it in renamed.items() if it.type_name in FLOAT_TYPES}
     packed = {name.removesuffix(".weight"): t for name, t in renamed.items() if name not in dense}
+    # In llama.cpp each bias is optional, and in transformers a group of layers has all or none.
+    for name, tensor in tensors.items():
+        if name.endswith(tuple(f".{layer}.weight" for layer in layers_with_bias(config))):
+            bias = _rename(name, metadata).removesuffix("weight") + "bias"
+            if bias not in renamed:
+                dense[bias] = _Zeros(path, tensor.shape[:1])
     # llama.cpp rounds activations to 8 bits too.
     layers = import_each(path, list(packed), lambda name: Packed(packed[name].pack(), "int8"))
 

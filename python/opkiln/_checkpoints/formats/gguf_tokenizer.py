@@ -145,7 +145,8 @@ def _files_of(vocabulary: _Vocabulary) -> Iterator[tuple[str, str]]:
     parts = _scored_pieces(vocabulary, types) if is_scored else _merged_words(vocabulary, pre)
     parts["added_tokens"] = _added_tokens(vocabulary, types)
     parts["post_processor"] = _post_processor(ends, vocabulary.ids)
-    yield "tokenizer.json", json.dumps({"version": "1.0", **parts}, ensure_ascii=False)
+    parts["version"] = "1.0"
+    yield "tokenizer.json", json.dumps(parts, ensure_ascii=False, check_circular=False)
 
     # transformers makes each named token special, which a default id that is a letter must not be.
     config = {
