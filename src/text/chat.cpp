@@ -17,6 +17,10 @@ std::runtime_error refusal(const std::string& what) {
   return std::runtime_error("without Jinja, this model's chat template can't serve " + what);
 }
 
+std::string message_of(int32_t role) {
+  return std::string("a message of role ") + kRoleNames[role];
+}
+
 int32_t role_of(const Message& message) {
   for (const Role role : {kSystem, kUser, kAssistant}) {
     if (message.role == kRoleNames[role]) return role;
@@ -80,11 +84,10 @@ const Chat::Lead& Chat::lead_at(const Place& place) const {
   if (const auto found = leads_.find(place); found != leads_.end()) return found->second;
   const auto [has_system, previous, role, is_last] = place;
   if (role == kEdge || (is_last != 0 && role != kUser)) {
-    throw refusal("a conversation that ends with this message");
+    throw refusal("a conversation that ends with " + message_of(role == kEdge ? previous : role));
   }
-  const std::string message = std::string("a message of role ") + kRoleNames[role];
-  if (previous == kEdge) throw refusal("a conversation that starts with " + message);
-  throw refusal(message + " after one of role " + kRoleNames[previous]);
+  if (previous == kEdge) throw refusal("a conversation that starts with " + message_of(role));
+  throw refusal(message_of(role) + " after one of role " + kRoleNames[previous]);
 }
 
 std::u32string_view Chat::shown_part(std::u32string_view content, int32_t role,
@@ -98,12 +101,11 @@ std::u32string_view Chat::shown_part(std::u32string_view content, int32_t role,
   for (const Numbers row : refusals_) {
     if (row[0] != role) continue;
     const std::u32string text = row.from(1).characters();
-    const std::string message = std::string("a message of role ") + kRoleNames[role];
     if (text.empty() && trimmed(part, Trim::kSpace, Trim::kNothing).empty()) {
-      throw refusal(message + " that is blank");
+      throw refusal(message_of(role) + " that is blank");
     }
     if (!text.empty() && content.find(text) != content.npos) {
-      throw refusal(message + " that holds '" + to_utf8(text) + "'");
+      throw refusal(message_of(role) + " that holds '" + to_utf8(text) + "'");
     }
   }
   return part;

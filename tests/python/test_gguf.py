@@ -69,17 +69,91 @@ def test_logits_are_those_of_llama_cpp(architecture, device, tmp_path):
     assert ids_of(tmp_path, "ab c") == [30, 2, 6]
 
 
-@pytest.mark.parametrize("kind", [Kind.F32, Kind.F16, Kind.BF16])
-def test_float_tensors(kind, tmp_path):
-    def to_float(tensors):
+def as_float(kind):
+    def change(tensors):
         for name, (data, own) in tensors.items():
             if data.ndim == 2:
                 tensors[name] = (gguf.quantize(gguf.dequantize(data, own), kind), kind)
 
-    model = opkiln.load_model(rewrite(tmp_path / "a.gguf", change=to_float), dtype=torch.float32)
+    return change
+
+
+@pytest.mark.parametrize("kind", [Kind.F32, Kind.F16, Kind.BF16])
+def test_float_tensors(kind, tmp_path):
+    path = rewrite(tmp_path / "a.gguf", change=as_float(kind))
+    model = opkiln.load_model(path, dtype=torch.float32)
     assert not weights_of(model)
     expected = logits(opkiln.load_model(LLAMA, activations="float"))
     assert relative_error(logits(model), expected) < (1e-5 if kind == Kind.F32 else 1e-2)
+
+
+@needs_executorch
+@pytest.mark.parametrize("kind", [Kind.F32, Kind.F16, Kind.BF16])
+def test_a_split_float_file_through_every_command(kind, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rewrite(tmp_path / "a.gguf", change=as_float(kind), split_max_tensors=16)
+    source = "a-00002-of-00002.gguf"
+    reference = opkiln.LanguageModel(opkiln.load_model(source, dtype=torch.float32))
+    expected = reference.generate("ab c", 6, ignore_stop=True)
+    assert (
+        main(["quantize", source, "-o", "folder"]) == main(["export", source, "-o", "a.pte"]) == 0
+    )
+    for model in (source, "folder", "a.pte"):
+        capsys.readouterr()
+        assert main(["generate", model, "ab c", "-n", "6", "--ignore-stop", "--json"]) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert (result["prompt"], result["tokens"]) == ([30, 2, 6], expected.tokens), model
+
+
+def test_a_bias_that_the_file_lacks_is_zero(tmp_path):
+    def with_bias(value):
+        def change(tensors):
+            for name in ("blk.0.attn_q.bias", "blk.1.attn_output.bias"):
+                data, kind = tensors.pop(name)
+                if value is not None:
+                    tensors[name] = (np.full_like(data, value), kind)
+
+        return logits(opkiln.load_model(rewrite(tmp_path / "a.gguf", change=change)))
+
+    assert torch.equal(with_bias(None), with_bias(0))
+
+
+STEPS = np.linspace(1, 5, 8, dtype=np.float32)
+YARN = {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 32}
+
+
+@pytest.mark.parametrize(
+    ("keys", "stored", "divisors", "gain"),
+    [
+        ({"scale_linear": 4.0}, {}, 4, 1),
+        ({"scaling.factor": 4.0}, {}, 4, 1),
+        ({"scaling.type": "linear", "scaling.factor": 4.0, "scale_linear": 2.0}, {}, 4, 1),
+        ({"scaling.type": "none", "scaling.factor": 4.0}, {}, 1, 1),
+        ({"scaling.attn_factor": 1.25}, {}, 1, 1.25),
+        ({"scaling.factor": 2.0}, {"rope_freqs": STEPS}, 2 * STEPS, 1),
+        (
+            {"scaling.type": "longrope", "scaling.attn_factor": 1.5},
+            {"rope_factors_short": STEPS, "rope_factors_long": 3 * STEPS},
+            STEPS,
+            1.5,
+        ),
+        (
+            {"scaling.type": "longrope", "scaling.original_context_length": 4},
+            {"rope_factors_short": STEPS, "rope_factors_long": 3 * STEPS},
+            3 * STEPS,
+            1,
+        ),
+        # Pairs 0 to 3 blend from no scaling to all of it.
+        (YARN, {}, [1, 4 / 3, 2, 4, 4, 4, 4, 4], 1 + 0.1 * np.log(4)),
+    ],
+)
+def test_each_spelling_of_rope_scaling(keys, stored, divisors, gain, tmp_path):
+    settings = {f"llama.rope.{key}": value for key, value in keys.items()}
+    tensors = {f"{name}.weight": (values, Kind.F32) for name, values in stored.items()}
+    model = opkiln.load_model(rewrite(tmp_path / "a.gguf", settings, lambda t: t.update(tensors)))
+    _, sines = model.model.rotary_emb(torch.zeros(1), torch.arange(8)[None])
+    angles = 7 * 100.0 ** -(np.arange(8) / 8) / divisors
+    np.testing.assert_allclose(sines[0, 7, :8], gain * np.sin(angles), atol=1e-5)
 
 
 def test_llama_3_rope_factors_become_its_scaling_again(tmp_path):
@@ -124,6 +198,20 @@ UP = "blk.1.ffn_up.weight"
         ({"llama.feed_forward_length": 2**30}, len, "has shape .* calls for"),
         ({"llama.block_count": 2**30}, len, "num_hidden_layers is"),
         ({"llama.expert_count": 8}, len, "expert_count is set"),
+        ({"llama.attention.scale": 0.5}, len, "attention.scale is set"),
+        ({"llama.attention.sliding_window": 4}, len, "sliding_window is set"),
+        ({"llama.attention.causal": False}, len, "causal is False"),
+        ({"llama.rope.dimension_count": 8}, len, "dimension_count is 8"),
+        ({"llama.rope.scaling.type": "cubic"}, len, "type is 'cubic'"),
+        ({"llama.rope.scaling.factor": -2.0}, len, "must be positive"),
+        (
+            {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_beta_fast": 8.0},
+            len,
+            "yarn_beta_fast is 8.0, and llama.cpp would run the model with 32.0",
+        ),
+        ({"adapter.type": "lora"}, len, "adapter.type is set"),
+        ({}, lambda t: t.update({"blk.0.ffn_up.scale": (STEPS, Kind.F32)}), "up_proj.scale"),
+        ({}, lambda t: t.update({"rope_factors_long.weight": (STEPS, Kind.F32)}), "holds rope_f"),
         ({}, lambda t: t.pop(UP), r"layers\.1\.mlp\.up_proj\.weight is missing"),
         ({}, lambda t: t.update({UP: (np.zeros((32, 144), np.uint8), Kind.IQ4_NL)}), "is IQ4_NL"),
         ({}, lambda t: t.update({UP: (np.full((32, 144), 255, np.uint8), Kind.Q4_K)}), "NaN"),

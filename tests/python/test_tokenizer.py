@@ -2,11 +2,12 @@
 
 import json
 import random
+import shutil
 import sys
 import unicodedata
 
 import pytest
-from checkpoint_support import ids_of, tiny_model
+from checkpoint_support import ids_of, tiny_model, tiny_tokenizer
 from text_support import (
     BYTE_LEVEL,
     SENTENCE_PIECE,
@@ -20,6 +21,7 @@ from text_support import (
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
 
+import opkiln
 from opkiln._text import methods
 
 pytestmark = needs_tokenize
@@ -53,9 +55,8 @@ def assert_follows(tokenizer, folder, texts):
         assert decoded == streamed(codec, ids), ascii(text)
         assert decoded.lstrip() == tokenizer.decode(ids).lstrip(), ascii(text)
     for text, (ids, _) in zip(texts, in_cpp(folder, constants, texts, special=True), strict=True):
-        assert ids == codec.encode_raw(text, special=True) == tokenizer.encode(text).ids, ascii(
-            text
-        )
+        expected = tokenizer.encode(text).ids
+        assert ids == codec.encode_raw(text, special=True) == expected, ascii(text)
 
 
 @pytest.mark.parametrize("kind", BYTE_LEVEL | SENTENCE_PIECE)
@@ -147,6 +148,16 @@ def test_a_text_that_cannot_fit_is_refused_before_it_is_all_tokenized(unit, tmp_
     assert found == [(None, str(refusal.value))]
 
 
+def test_a_text_of_far_too_many_bytes_is_not_tokenized_at_all(tmp_path):
+    codec, text = codec_of(trained_tokenizer("llama3"), "{{ messages[0].content }}"), "é" * 2**20
+    message = "the prompt has 2097152 bytes, but the context limit is 99 tokens"
+    chat = [{"role": "user", "content": text}]
+    assert in_cpp(tmp_path, codec.constants(), [text, chat], limit=99) == [(None, message)] * 2
+    for encode, prompt in ((codec.encode_raw, text), (codec.encode_chat, chat)):
+        with pytest.raises(ValueError, match=message):
+            encode(prompt, limit=99)
+
+
 def test_a_long_text_that_fits_keeps_its_ids(tmp_path):
     tokenizer = trained_tokenizer("llama3")
     tokenizer.add_tokens([word := "a very long token indeed"])
@@ -198,3 +209,22 @@ def test_a_vocabulary_with_no_tokenizer_json(tmp_path):
     tokenizer.model.save(str(tmp_path))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     assert ids_of(tmp_path, "Hello, world!") == tokenizer.encode("Hello, world!").ids
+
+
+@pytest.mark.parametrize("origin", ["none", "no tokenizer", "emptied", "removed"])
+def test_a_model_with_no_tokenizer_takes_ids_and_explains_text(origin, tmp_path):
+    model = tiny_model()
+    model.save_pretrained(tmp_path / "no tokenizer")
+    (tmp_path / "emptied").mkdir()
+    model.name_or_path = "" if origin == "none" else str(tmp_path / origin)
+    opened = opkiln.LanguageModel(model)
+    assert len(opened.generate([1, 2], 3, ignore_stop=True).tokens) == 3
+    with pytest.raises(ValueError, match="has no tokenizer; give the prompt as token ids"):
+        opened.generate("a")
+
+
+def test_a_loaded_model_keeps_its_tokenizer_when_its_folder_goes(tmp_path):
+    opkiln.save_model(tiny_model(), tmp_path / "a", tokenizer=tiny_tokenizer())
+    model = opkiln.load_model(tmp_path / "a")
+    shutil.rmtree(tmp_path / "a")
+    assert opkiln.LanguageModel(model).encode("a b") == [3, 1, 4]

@@ -1,7 +1,6 @@
 """Reads a tokenizer from its files, or takes it from transformers."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from opkiln._checkpoints.names import VOCABULARIES
-from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
+from opkiln._checkpoints.settings import CheckpointError, Settings, find_file, fold_case
 from opkiln._checkpoints.snapshot import Snapshot, read_folder
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -43,12 +42,12 @@ def read_tokenizer(
     """
     if "tokenizer.json" not in files:
         return _converted(files, source) if files.keys() & VOCABULARIES else None
-    name = "tokenizer.json"
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        config |= fold_case(Settings.parse(files.get(name, b"{}"), source / name).values)
     try:
-        tokenizer = Tokenizer.from_str(files[name].decode("utf-8-sig"))
-        config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            config |= json.loads(files.get(name, b"{}"))
+        tokenizer = Tokenizer.from_str(files[name := "tokenizer.json"].decode("utf-8-sig"))
+        name = "tokenizer_config.json"
         named = _add_tokens(tokenizer, config)
         template = _default_template(config.get("chat_template"))
         if (name := "chat_template.jinja") in files:

@@ -1,8 +1,10 @@
 """Makes the codec of a checkpoint, a model or a program. Each gives None for no tokenizer."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -33,11 +35,11 @@ def codec_of_model(model: Any, tokenizer: Any = None) -> Codec | None:
         return Codec(spec_of(tokenizer))
     if not model.name_or_path:
         return None
-    try:
+    source = None
+    with contextlib.suppress(FileNotFoundError, CheckpointError):  # It may have gone since.
         source = locate(model.name_or_path, weights=False)
-    except (FileNotFoundError, CheckpointError):  # The name no longer leads to a model.
-        return None
-    spec = read_tokenizer(tokenizer_files_of(model, source), source, model.config.to_dict())
+    files = tokenizer_files_of(model, source)
+    spec = read_tokenizer(files, source or Path(model.name_or_path), model.config.to_dict())
     return Codec(spec) if spec else None
 
 

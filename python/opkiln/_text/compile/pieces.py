@@ -27,7 +27,7 @@ _SYSTEM_SLOT = "\ud800"  # Templates put a leading system message in all kinds o
 _DATE_SLOT = "\ud801"  # One on each side of a format of strftime.
 _BLANK = ""  # Among a role's refusals, it stands for content that is only white space.
 _CONTENT = "Content{}x"
-_PADDINGS = ("{}", "\n\n{}\n\n", " \n\t{}\t\n ", '\n {0} "a" <b> & \\ [\xe9]\r\n\n  {0} \n')
+_PADDINGS = ("{}", "\n\n{}\n\n", " \n\t{}\t\n ", '\n {} "a" <b> & \\ [\xe9]\r\n\n  {} \n')
 _LONGEST_SWITCH = 32  # Templates print longer texts, and don't look for them in a message.
 # They differ in every field, so a template that computes with the date is found out.
 _DAYS = (datetime.datetime(2025, 3, 1, 4, 5, 6), datetime.datetime(2047, 11, 28, 19, 47, 58))
@@ -97,9 +97,10 @@ def _places_of(roles: list[str]) -> list[_Place]:
     ]
 
 
-def _conversation(roles: list[str], padding: str = "{}") -> list[dict[str, str]]:
+def _conversation(roles: list[str], forms: dict[str, str] | None = None) -> list[dict[str, str]]:
+    """``forms`` has by role a text in which ``{}`` stands for what tells the messages apart."""
     return [
-        {"role": role, "content": padding.format(_CONTENT.format(at))}
+        {"role": role, "content": (forms or {}).get(role, "{}").replace("{}", _CONTENT.format(at))}
         for at, role in enumerate(roles)
     ]
 
@@ -115,6 +116,8 @@ def _samples() -> Iterator[list[str]]:
     for length, system in itertools.product((1, 2, 3), ([], ["system"])):
         for roles in itertools.product(_ROLES, repeat=length):
             yield [*system, *roles, "user"]
+    for turns, has_system in itertools.product((1, 2), (False, True)):
+        yield [*_usual(turns, has_system), "assistant"]
 
 
 class _Compiler:
@@ -127,16 +130,11 @@ class _Compiler:
         self.pieces.thought_end = next(filter(self._ends_thought, self._literals), "")
         for roles in _samples():
             self._learn(roles)
-        for roles in _samples():
-            if self.serves(roles) and not (
-                all(self._agrees(_conversation(roles, padding)) for padding in _PADDINGS)
-                and self._agrees(_conversation(roles), self._later_dates)
-            ):
-                # The piece that was learned last is the one that the fewest conversations need.
-                order = list(self.pieces.places)
-                del self.pieces.places[max(_places_of(roles), key=order.index)]
-        for role, refusals in zip(_ROLES, self.pieces.refusals, strict=True):
-            refusals += self._reactions(role)
+        for padding in _PADDINGS:
+            self._keep_if_right(dict.fromkeys(_ROLES, padding))
+        self._keep_if_right({}, self._later_dates)
+        served = {role: self._find_refusals(role) for role in _ROLES}
+        self._keep_if_right(served)
 
     def serves(self, roles: list[str]) -> bool:
         return all(place in self.pieces.places for place in _places_of(roles))
@@ -152,6 +150,14 @@ class _Compiler:
     def _agrees(self, messages: Messages, dates: dict[str, str] | None = None) -> bool:
         ours = self.pieces.render(messages, dates or self._dates)
         return self._parts(ours) == self._parts(self.jinja(messages, dates))
+
+    def _keep_if_right(self, forms: dict[str, str], dates: dict[str, str] | None = None) -> None:
+        """Drops a piece of each sample that comes out wrong with these forms of content."""
+        for roles in _samples():
+            if self.serves(roles) and not self._agrees(_conversation(roles, forms), dates):
+                # The piece that was learned last is the one that the fewest conversations need.
+                order = list(self.pieces.places)
+                del self.pieces.places[max(_places_of(roles), key=order.index)]
 
     def _ends_thought(self, literal: str) -> bool:
         messages = _conversation(_usual(2))
@@ -206,8 +212,12 @@ class _Compiler:
             ] or rules
         return rules[0]
 
-    def _reactions(self, role: str) -> Iterator[str]:
-        """The texts that change the template's course when a message of this role holds them."""
+    def _find_refusals(self, role: str) -> str:
+        """Records the texts that change the template's course in a message of this role.
+
+        Returns a content that holds all the others.
+        """
+        refusals = self.pieces.refusals[_ROLES.index(role)]
         shapes = [_usual(turns, has_system) for turns in (1, 3) for has_system in (False, True)]
         shapes = [roles for roles in shapes if role in roles and self.serves(roles)]
 
@@ -221,14 +231,15 @@ class _Compiler:
 
         end = self.pieces.thought_end * (role == "assistant")
         if not all(map(is_served, ("", " \n", f"a{end}\n"))):
-            yield _BLANK
+            refusals.append(_BLANK)
         served = "a"  # Some templates look for two texts together.
         for literal in sorted(self._literals, key=lambda it: (it == end, it)):
             contents = (literal, f"{literal}\na\n{literal}\nb", f"{served} {literal} b")
             if all(map(is_served, contents[literal == end :])):
                 served += f" {literal}"
             else:
-                yield literal
+                refusals.append(literal)
+        return f"{served} b"
 
 
 def _literals(source: str) -> list[str]:
