@@ -69,6 +69,17 @@ def test_each_constraint_on_a_size_is_checked_in_both_runners(path):
         assert message in str(caught.value) and message in run_runner(path, *files).stderr
 
 
+def test_each_size_keeps_its_own_minimum(path):
+    shapes = [{0: Dim("a", min=1, max=9)}, {0: Dim("b", max=9)}, {0: 4 * Dim("c", min=2, max=9)}]
+    shapes, inputs = (*shapes, {0: Dim("d", min=2, max=9)}), (torch.ones(8),) * 4
+    program = exported(path, lambda *xs: torch.cat(xs), inputs, shapes)
+    least = [1, 0, 8, 2]
+    assert len(program(*map(torch.ones, least))[0]) == 11
+    for index, size in ((0, 0), (2, 4), (3, 1)):
+        with pytest.raises(ValueError, match=f">= {least[index]}"):
+            program(*map(torch.ones, [*least[:index], size, *least[index + 1 :]]))
+
+
 def test_what_the_model_assumes_of_an_automatic_size_is_checked(path):
     def function(x):
         return x * 2 if x.shape[0] % 3 == 1 else x
@@ -109,6 +120,15 @@ def test_two_conds(path):
         assert_close(program(x), [first, second])
 
 
+def test_layers_in_branches_beside_a_delegate(path):
+    layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+    module = Calls(lambda x: layers[2](torch.cond(x.sum() > 0, layers[0], layers[1], (x,))))
+    module.layers = layers
+    x = torch.ones(1, 2)
+    program = exported(path, module, (x,), partitioners=None)
+    assert_close([*program(x), *program(-x)], [layers[2](layers[0](x)), layers[2](layers[1](-x))])
+
+
 def test_a_program_that_differs_does_not_replace_the_old_file(path):
     def function(x):
         return x * 1.01 if torch.compiler.is_exporting() else x * 1
@@ -145,6 +165,16 @@ def test_a_failure_is_short_and_names_the_line(path, cause, line, capfd):
         exported(path, Failing(), (torch.ones(3), cause))
     assert re.search(rf"test_export.py:\d+: return {re.escape(line)}", str(caught.value))
     assert len((str(caught.value) + "".join(capfd.readouterr())).splitlines()) < 10
+
+
+def test_a_size_that_is_not_dynamic_after_all_names_the_line(path):
+    with pytest.raises(ValueError, match=r"(?s)specialized.*test_export.py:\d+: .*x.view"):
+        exported(path, lambda x: x.view(6), (torch.ones(6),), ({0: Dim("n", max=9)},))
+
+
+def test_a_failure_in_a_layer_of_torch_names_the_layer(path):
+    with pytest.raises(ValueError, match=r"max_pool3d.*\n  in the layer 1 .*MaxPool3d"):
+        exported(path, nn.Sequential(nn.ReLU(), nn.MaxPool3d(2)), (torch.ones(1, 1, 2, 2, 2),))
 
 
 def test_any_method_of_a_program_from_another_pipeline(path):

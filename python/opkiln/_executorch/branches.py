@@ -9,6 +9,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 
+def has_branches(program: ExportedProgram) -> bool:
+    """Whether it has a ``torch.cond`` or a ``map``."""
+    targets = {node.target for node in program.graph.nodes}
+    return bool(targets & {torch.ops.higher_order.cond, torch.ops.higher_order.map_impl})
+
+
 def copy_branch_results(program: ExportedProgram) -> None:
     """Call it after delegation. Each result of a ``torch.cond`` is copied out at once."""
     for module in program.graph_module.modules():

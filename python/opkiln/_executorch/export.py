@@ -1,5 +1,6 @@
 """Writes a module as a .pte."""
 
+import functools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opkiln._base.files import PathLike, check_writable
-from opkiln._executorch.branches import copy_branch_results
+from opkiln._executorch.branches import copy_branch_results, has_branches
 from opkiln._executorch.failures import explaining
 from opkiln._executorch.inference import contiguous_copy, for_inference
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
@@ -78,9 +79,10 @@ def write_program(
     # Copies, since export would also take one tensor that is given twice for one input.
     inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
     name = type(module).__name__
+    trace = functools.partial(torch.export.export, module, inputs, dynamic_shapes=dynamic_shapes)
     with for_inference(module), traceable_batched_nms():
-        with explaining(f"torch.export can't trace {name}"):
-            exported = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
+        with explaining(f"torch.export can't trace {name}", trace=trace):
+            exported = trace()
         signature = Signature(exported, dynamic_shapes)
         methods = signature.methods() | dict(constants)
         with explaining(f"ExecuTorch can't lower {name}", exported):
@@ -109,11 +111,13 @@ def _lower(
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", "Mutation on a buffer")
         exported = functionalize_writes(map_ops(exported))
-        edge = (
-            exir.to_edge_transform_and_lower(exported, None, delegates, methods)
-            if delegates
-            else exir.to_edge(exported, methods)  # It traces the graph once less.
-        )
+        if delegates and not has_branches(exported):
+            edge = exir.to_edge_transform_and_lower(exported, None, delegates, methods)
+        else:
+            # That would keep a linear layer whole for a delegate, which can't take one in a branch.
+            edge = exir.to_edge(exported, methods)
+            for delegate in delegates:
+                edge = edge.to_backend(delegate)
         keep_old_values(edge.exported_program())
         copy_branch_results(edge.exported_program())
         signature = edge.exported_program().graph_signature

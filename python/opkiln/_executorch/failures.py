@@ -7,8 +7,9 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -21,7 +22,8 @@ _MAX_WIDTH = 400
 _NOISE = re.compile(
     r"^\s*(For more information|For extended logs|For C\+\+ stack|If you suspect|Original traceback"
     r"|While executing|The error above occurred|Set TORCH|from user code|User code|graph\(\)"
-    r"|class \S+\(torch|def forward|Traceback|Stack ?trace|File \"|Hint:|Developer debug)",
+    r"|class \S+\(torch|def forward|Traceback|Stack ?trace|File \"|Hint:|Developer debug"
+    r"|stack trace|Here is the node|The following ops|Caused by: \()",
     re.MULTILINE,
 )
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n *(.*)')
@@ -29,8 +31,13 @@ _NOT_THE_MODEL = re.compile(r"^<|[/\\](torch|executorch|sympy|torchao|opkiln(?=[
 
 
 @contextlib.contextmanager
-def explaining(stage: str, program: ExportedProgram | None = None) -> Iterator[None]:
-    """Raises a short ValueError for a failure. ``program`` says where each op came from."""
+def explaining(
+    stage: str, program: ExportedProgram | None = None, trace: Callable[[], object] | None = None
+) -> Iterator[None]:
+    """Raises a short ValueError for a failure.
+
+    ``program`` says where each op came from. If the stage makes that, ``trace`` repeats the stage.
+    """
     printed = io.StringIO()
     try:
         with logs_disabled(logging.ERROR), contextlib.redirect_stderr(printed):
@@ -44,6 +51,8 @@ def explaining(stage: str, program: ExportedProgram | None = None) -> Iterator[N
         cause = _shorten(chain[-1])
         places = (_model_line("".join(traceback.format_exception(it))) for it in chain[::-1])
         place = (program and line_of_op(program, cause)) or next(filter(None, places), "")
+        if not place and trace is not None:
+            place = _lines_that_narrow_a_size(trace)
         # The whole error stays in __context__.
         raise ValueError(f"{stage}: {cause}{place}") from None
     sys.stderr.write(printed.getvalue())
@@ -56,8 +65,36 @@ def line_of_op(program: ExportedProgram, text: str) -> str:
     for name in re.findall(r"(?:\w+::|aten\.|ops\.\w+\.)(\w+)", text):
         for node in calls:
             if str(name_of(node.target)).partition("::")[2].rstrip("_") == name.rstrip("_"):
-                return _model_line(node.meta.get("stack_trace") or "")
+                return _model_line(node.meta.get("stack_trace") or "") or _layer_of(node)
     return ""
+
+
+def _layer_of(node: Any) -> str:
+    """For a model that is made only of torch's own modules."""
+    name, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+    return f"\n  in the layer {name} ({kind})" if name else ""
+
+
+def _lines_that_narrow_a_size(trace: Callable[[], object]) -> str:
+    """Export finds such a conflict only after the model has run, so this traces it again."""
+    lines, depth = [], len(traceback.extract_stack())
+
+    def note(record: logging.LogRecord) -> bool:
+        if "[guard added]" in str(record.msg):
+            lines.append(_model_line("".join(traceback.format_stack()[depth:])))
+        return False
+
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addFilter(note)
+    try:
+        with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
+            trace()
+    finally:
+        logger.removeFilter(note)
+        logger.setLevel(level)
+    return "".join([*dict.fromkeys(filter(None, lines))][:_MAX_LINES])
 
 
 def _shorten(error: BaseException) -> str:

@@ -65,6 +65,7 @@ class Signature:
         self._given = [
             it for it in torch_internals.tree_leaves(dynamic_shapes) if hasattr(it, "min")
         ]
+        self._ranges = program.range_constraints
         # For each symbol: its text, its postfix form and its least value.
         self._texts: dict[str, str] = {}
         self._forms: dict[Any, str] = {}
@@ -119,21 +120,23 @@ class Signature:
         step, symbol = rest.as_coeff_Mul()
         if not symbol.is_symbol or symbol in self._forms:
             return False
-        lower = int(_bounds(node, symbol).lower)
-        # Export assumes that a size is not 0 or 1, and so reports a minimum of 2 that nobody set.
-        if lower == 2 and not any(it.min == 2 for it in self._given):
-            lower = 0
         if step != 1:
             self._require(
                 f"{text} % {step} == {start % step}", f"{form} {step} % {start % step} =="
             )
-        if (least := step * lower + start) > 0:
+        if (least := self._minimum(node)) > 0:
             self._require(f"{text} >= {least}", f"{form} {least} < 0 ==")
         shifted = f"({text} - {start})" if start else text
         self._texts[symbol.name] = shifted if step == 1 else f"({shifted} // {step})"
         self._forms[symbol] = f"{form} {-start} + {step} //"
-        self._least[symbol] = max(lower, 1)
+        self._least[symbol] = max(-((start - least) // step), 1)
         return True
+
+    def _minimum(self, node: Any) -> int:
+        least = int((self._ranges.get(node.expr) or _bounds(node, node.expr)).lower)
+        given = {it.min for it in self._given}
+        # For Dim.AUTO, export assumes that a size is not 0 or 1, and reports a minimum of 2.
+        return int(1 in given) if least == 2 and 2 not in given else least
 
     def _require_guards(self, shape_env: Any) -> None:
         """Export proves the model's assumptions for a named Dim, but only notes Dim.AUTO's."""

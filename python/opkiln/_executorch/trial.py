@@ -38,15 +38,15 @@ class Trial:
         with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
             trial_path = Path(folder) / "trial.pte"
             save_program(serialized, trial_path)
-            if obstacle := self._try(trial_path):
+            if obstacle := self._try(trial_path, serialized.exported_program()):
                 warnings.warn(f"{path} was not tried: {obstacle}", stacklevel=4)
 
-    def _try(self, path: Path) -> str | None:
+    def _try(self, path: Path, lowered: ExportedProgram) -> str | None:
         """Returns why this machine can't try the program, if it can't."""
         missing = [need for need in find_needs(path) if not need.is_registered]
         for need in missing:
             if need.name.startswith("aten::"):
-                place = line_of_op(self.exported, need.name)
+                place = line_of_op(lowered, need.name)
                 raise ValueError(f"ExecuTorch has no kernel for {need.name}{place}{_REMEDY}")
         if missing:
             return f"this process lacks {missing[0].name}; {missing[0].remedy}"
@@ -58,7 +58,7 @@ class Trial:
             found = _outputs_of(path, self.inputs)
         except (RuntimeError, TypeError, ValueError) as error:
             cause = str(error).replace(str(path), "it")
-            place = line_of_op(self.exported, cause)
+            place = line_of_op(lowered, cause)
             raise ValueError(f"ExecuTorch can't run the program: {cause}{place}{_REMEDY}") from None
         if fault := self._compare(self.inputs, found, expected):
             raise ValueError(f"the program does not match the module: {fault}{_REMEDY}")
