@@ -20,6 +20,7 @@ constexpr int kMaxNewTokens = 1 << 20;
 enum Flag : uint16_t {
   kProfile = 256,
   kMmap,
+  kNoMmap,
   kTokens,
   kChat,
   kSystem,
@@ -179,8 +180,9 @@ Runs an ExecuTorch program, with opkiln's ops and the XNNPACK delegate.
 
   -l, --ops LIBRARY        also load these ops: an installed package's name, or a library's path
   -t, --threads N          how many threads to use (default: one for each core)
-      --mmap               map the file in place of reading it. It loads sooner, but overwriting
-                           the file meanwhile changes the weights or kills the run
+      --mmap               map the file into memory, which loads sooner. Overwriting it in place
+                           then ends the run with an error (default, except with --chat)
+      --no-mmap            read the file, so that the run doesn't depend on it
       --profile            also report the time of each op
   -h, --help               show this text
 
@@ -215,6 +217,7 @@ Options parse_options(int argc, char** argv) {
       {"ops", required_argument, nullptr, 'l'},
       {"threads", required_argument, nullptr, 't'},
       {"mmap", no_argument, nullptr, kMmap},
+      {"no-mmap", no_argument, nullptr, kNoMmap},
       {"profile", no_argument, nullptr, kProfile},
       {"help", no_argument, nullptr, 'h'},
       {"input", required_argument, nullptr, 'i'},
@@ -258,7 +261,8 @@ Options parse_options(int argc, char** argv) {
         options.threads = parse_count("--threads", optarg, executorch_runtime::kMaxThreads);
         break;
       case kMmap:
-        options.mmap = true;
+      case kNoMmap:
+        options.mmap = flag == kMmap;
         break;
       case kProfile:
         options.profile = true;

@@ -33,7 +33,7 @@ struct Options {
   std::vector<std::string> op_libraries;
   int threads = 0;  // 0 leaves the choice to ExecuTorch.
   int repeat = 1;
-  bool mmap = false;
+  std::optional<bool> mmap;
   bool profile = false;
   bool help = false;
   TextOptions text;

@@ -44,7 +44,7 @@ struct LoadOptions {
   // 0 leaves the pool as it is, which at first is a thread for each core.
   int threads = 0;
   // Maps the file into memory and does not copy it, so loading is quicker and the system can evict
-  // the weights. Overwriting the file in place then changes the weights, or kills the process.
+  // the weights. Overwriting the file in place then makes each call fail, or kills the process.
   bool mmap = false;
 };
 

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from chat_support import chat_model
 from safetensors.torch import load_file
 
 import opkiln
@@ -47,6 +48,11 @@ def new_program(folder):
     return {folder / "new.pte": inputs}
 
 
+def new_text_program(folder):
+    chat_model()[0].export(folder / "text_new.pte")
+    return {folder / "text_new.pte": (torch.tensor([[3, 1, 4]]), torch.tensor([0]))}
+
+
 def damaged(whole, seed):
     chance, data = random.Random(seed), bytearray(whole)
     kind = chance.choices(["bit", "byte", "run", "cut"], [4, 4, 1, 1])[0]
@@ -64,7 +70,7 @@ def damaged(whole, seed):
     return data
 
 
-def status_in_python(path, inputs):
+def status_in_python(path, inputs, is_text):
     """0 if it ran, 1 if it was refused, and anything else if the process died."""
     if (child := os.fork()) == 0:
         status = 2
@@ -73,6 +79,8 @@ def status_in_python(path, inputs):
             status = 1
             with contextlib.suppress(ValueError, TypeError, RuntimeError):
                 opkiln.load_program(path)(*inputs)
+                if is_text:
+                    opkiln.LanguageModel(path).generate([3, 1, 4], 3)
                 status = 0
         except BaseException:
             status = 2
@@ -91,22 +99,23 @@ def try_seeds(seeds, folder, programs):
     arguments = {}
     for program, inputs in programs.items():
         files = [save_npy(folder / f"{program.stem}{i}.npy", x) for i, x in enumerate(inputs)]
-        text = ["a cab"] if program.stem == "text_v1" else ["--tokens", "3,1,4"]
+        text = ["a cab"] if program.stem in ("text_v1", "text_new") else ["--tokens", "3,1,4"]
         arguments[program] = [*text, "-n", "3"] if program.stem.startswith("text") else files
         opkiln.load_program(program)(*inputs)
         assert status_in_runner(program, arguments[program]) == 0
+    assert opkiln.LanguageModel  # Imported once, and not by each child.
     path = folder / "damaged.pte"
     for seed in seeds:
         program = list(programs)[seed % len(programs)]
         path.write_bytes(damaged(program.read_bytes(), seed))
-        in_python = status_in_python(path, programs[program])
+        in_python = status_in_python(path, programs[program], program.stem.startswith("text"))
         yield seed, program.name, in_python, status_in_runner(path, arguments[program])
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name:
-        every = frozen_programs() | new_program(Path(name))
+        every = frozen_programs() | new_program(Path(name)) | new_text_program(Path(name))
         results = list(try_seeds(range(int(sys.argv[1])), Path(name), every))
     deaths = [result for result in results if not {*result[2:]} <= {0, 1}]
     refused = sum(result[3] == 1 for result in results)

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 
 import damage
 import numpy as np
@@ -36,10 +37,11 @@ def test_a_loaded_program_keeps_its_weights_when_the_file_changes(files):
     program, mapped = opkiln.load_program(path), opkiln.load_program(path, mmap=True)
     expected = program(x)
     assert_close(mapped(x), expected, rtol=0, atol=0)
-    del mapped
     for contents in (bytes(path.stat().st_size), b""):
         path.write_bytes(contents)
         assert_close(program(x), expected, rtol=0, atol=0)
+        with pytest.raises(RuntimeError, match="changed while it was memory-mapped"):
+            mapped(x)
 
 
 def test_damage_kills_neither_runner(new, tmp_path):
@@ -77,6 +79,12 @@ def test_a_failed_check_in_executorch_is_an_error_and_prints_nothing(tmp_path, c
     assert capfd.readouterr().err == ""
 
 
+def test_loading_prints_nothing(files):
+    code = "import opkiln, sys; opkiln.load_program(sys.argv[1])"
+    result = subprocess.run([sys.executable, "-c", code, files[0]], capture_output=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
+
+
 def test_the_runner_spares_what_it_reads(files):
     path, x, _ = files
     folder, before = path.parent, (path.read_bytes(), x.read_bytes())
@@ -94,7 +102,7 @@ def test_a_replaced_output_keeps_its_mode_and_its_link(files):
     output.write_text("old")
     output.chmod(0o640)
     link.symlink_to(output.name)
-    assert run_runner(path, x, "-o", link, "--mmap").returncode == 0
+    assert run_runner(path, x, "-o", link, "--no-mmap").returncode == 0
     assert link.is_symlink() and stat.S_IMODE(output.stat().st_mode) == 0o640
     assert_close([torch.from_numpy(np.load(output))], opkiln.load_program(path)(tensor))
     assert len(list(path.parent.iterdir())) == 4

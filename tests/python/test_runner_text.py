@@ -144,6 +144,20 @@ def test_a_model_outlives_a_change_of_its_file(model, program, tmp_path):
     assert second["tokens"] == model.generate(second["prompt"], 8).tokens
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-mmap"]], ids=["mapped", "read"])
+def test_overwriting_the_file_during_an_answer_never_changes_the_text(program, tmp_path, flags):
+    path = shutil.copy(program, tmp_path / "model.pte")
+    command = [RUNNER, path, "Hello", "-n", "2000", "--ignore-stop", *flags]
+    whole = subprocess.run(command, capture_output=True).stdout
+    # The pipe is too small for the answer, so the run can't end before the write.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, pipesize=4096) as run:
+        text = run.stdout.read(1)
+        path.write_bytes(bytes(path.stat().st_size))
+        text += run.stdout.readall()
+    assert len(whole) > 4200 and whole.startswith(text)
+    assert (run.returncode, text == whole) == ((0, True) if flags else (1, False))
+
+
 def test_the_headers_stream_stop_reset_and_return_errors_in_silence(program):
     result = run_runner(program, runner=[BUILD / "tests" / "cpp" / "text_app"])
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -111,6 +111,7 @@ def load_program(path: PathLike, mmap: bool = False) -> Program:
         path: the .pte. A damaged one is a ValueError.
         mmap: maps the file into memory in place of reading it. That is quicker, and the system
             can share and evict the weights. But if anything then overwrites the file in place, as
-            ``cp`` does, the program's weights change or the process is killed.
+            ``cp`` does, each later call is a RuntimeError, and one under way may kill the
+            process.
     """
     return Program(path, mmap)

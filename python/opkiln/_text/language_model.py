@@ -35,7 +35,7 @@ class LanguageModel:
         adapter: the folder or hub id of a LoRA adapter, as PEFT saves it. It runs beside the
             quantized weights, and is not rounded.
         mmap: for a .pte, as in :func:`load_program`: it loads sooner, but overwriting the file in
-            place then changes the weights or kills the process.
+            place then makes each call fail, or kills the process.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
             Of a quantized one, they change only the layers that it left in float.
 

@@ -34,11 +34,11 @@ ProgramFile::ProgramFile(std::string path, bool maps) : path_(std::move(path)), 
   if (!S_ISREG(opened_.st_mode)) fail("it is not a regular file");
 }
 
-Pages ProgramFile::read(uint64_t offset, size_t size) const {
+Pages ProgramFile::read(uint64_t offset, size_t size, bool maps) const {
   if (!holds(offset, size)) throw std::runtime_error(path_ + " is truncated or damaged");
-  Pages pages = maps_ ? Pages(descriptor(), offset, size) : Pages(size);
+  Pages pages = maps ? Pages(descriptor(), offset, size) : Pages(size);
   pages.prefer_huge_pages();
-  if (maps_) {
+  if (maps) {
     pages.populate();
   } else {
     copy(offset, size, pages.data());
@@ -47,11 +47,17 @@ Pages ProgramFile::read(uint64_t offset, size_t size) const {
   return pages;
 }
 
+void ProgramFile::check_mapping() const {
+  if (maps_) check_unchanged("memory-mapped");
+}
+
 // ExecuTorch may be built without exceptions, so these two report through its log.
 et::Result<et::FreeableBuffer> ProgramFile::load(size_t offset, size_t size,
-                                                 const SegmentInfo& /*segment*/) const {
+                                                 const SegmentInfo& segment) const {
+  // A change to the verified structure could send ExecuTorch anywhere, so that is never mapped.
+  const bool maps = maps_ && segment.segment_type != SegmentInfo::Type::Program;
   try {
-    auto* pages = new Pages(read(offset, size));
+    auto* pages = new Pages(read(offset, size, maps));
     const auto release = [](void* owner, void*, size_t) { delete static_cast<Pages*>(owner); };
     return et::FreeableBuffer(static_cast<const void*>(pages->data()), size, release, pages);
   } catch (const std::bad_alloc&) {
@@ -84,10 +90,11 @@ void ProgramFile::copy(uint64_t offset, size_t size, void* buffer) const {
   }
 }
 
-void ProgramFile::check_unchanged() const {
+void ProgramFile::check_unchanged(const char* during) const {
   struct stat now = {};
   if (fstat(descriptor(), &now) != 0) fail(std::strerror(errno));
-  if (version_of(now) != version_of(opened_)) fail("it changed while it was being loaded");
+  if (version_of(now) != version_of(opened_))
+    fail(std::string("it changed while it was ") + during);
 }
 
 void ProgramFile::fail(const std::string& reason) const {

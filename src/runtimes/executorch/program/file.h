@@ -25,7 +25,10 @@ class ProgramFile final : public ::executorch::runtime::DataLoader {
   }
 
   // Throws if the file has been written since it was opened: two parts are of one program.
-  Pages read(uint64_t offset, size_t size) const;
+  Pages read(uint64_t offset, size_t size) const { return read(offset, size, maps_); }
+
+  // Throws if parts are mapped and the file has been written, which changes them too.
+  void check_mapping() const;
 
   ::executorch::runtime::Result<::executorch::runtime::FreeableBuffer> load(
       size_t offset, size_t size, const SegmentInfo& segment) const override;
@@ -39,8 +42,9 @@ class ProgramFile final : public ::executorch::runtime::DataLoader {
   };
 
   int descriptor() const { return fileno(file_.get()); }
+  Pages read(uint64_t offset, size_t size, bool maps) const;
   void copy(uint64_t offset, size_t size, void* buffer) const;
-  void check_unchanged() const;
+  void check_unchanged(const char* during = "being loaded") const;
   [[noreturn]] void fail(const std::string& reason) const;
 
   std::string path_;

@@ -47,8 +47,10 @@ void Guard::install() {
     if (current != nullptr && !is_in_parallel_for()) throw Aborted(current->errors_);
     kBefore.abort();
   };
-  et::register_pal(
-      et::PalImpl::create(nullptr, abort, nullptr, nullptr, log, nullptr, nullptr, __FILE__));
+  // register_pal would print an error where the app, or ExecuTorch's Python module, has called it.
+  auto* platform = const_cast<et::PalImpl*>(et::get_pal_impl());
+  platform->emit_log_message = log;
+  platform->abort = abort;
 }
 
 }  // namespace opkiln::executorch_runtime

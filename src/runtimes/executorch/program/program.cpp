@@ -160,9 +160,11 @@ std::vector<Value> Program::run(const std::string& method, const std::vector<Val
   }
   if (loaded.aborted) throw failure(": " + method + " broke off earlier; load the program again");
   loaded.signature.check(inputs);
+  parts_->file.check_mapping();
   const Guard guard;
   try {
     const et::Error error = loaded.method->run(inputs);
+    parts_->file.check_mapping();
     if (error == et::Error::Ok) return loaded.method->outputs();
     const std::string ours = take_executorch_error();
     const std::string theirs = guard.errors().empty() ? et::to_string(error) : guard.errors();

@@ -16,7 +16,8 @@ namespace opkiln::executorch_runtime {
 // that names the file. One thread may use it at a time.
 class OPKILN_EXPORT Program {
  public:
-  // If it `maps`, the weights stay in the file, which must then not be overwritten in place.
+  // If it `maps`, the weights stay in the file. Once that is overwritten in place, each call fails,
+  // and one that is under way may die of SIGBUS.
   Program(const std::string& path, bool maps, ::executorch::runtime::EventTracer* tracer = nullptr);
   ~Program();
 
