@@ -74,18 +74,6 @@ Status check_tensor_dtype(const Operator& op, const Argument& arg, DType dtype, 
   return Status::success();
 }
 
-// Runs `check` on each tensor of an argument. An error says which one of a list it concerns.
-template <class Check>
-Status check_each(const Argument& arg, Views views, const Check& check) {
-  for (int index = 0; index < views.count; ++index) {
-    const Status status = check(views.first[index]);
-    if (status.ok()) continue;
-    if (!arg.is_tensor_list()) return status;
-    return Status::error("%s, in %s[%d]", status.message(), arg.name, index);
-  }
-  return Status::success();
-}
-
 // The values that one call gives to the names in an op's shape rules.
 class Sizes {
  public:
@@ -226,6 +214,33 @@ class Sizes {
   int ellipsis_rank_ = 0;
 };
 
+// Says which of a list's tensors an error concerns.
+Status naming_item(const Argument& arg, int index, const Status& status) {
+  OPKILN_REQUIRE(status.ok(), "%s, in %s[%d]", status.message(), arg.name, index);
+  return Status::success();
+}
+
+Status check_same_device(const Argument& arg, const TensorView& view, const Argument& leader,
+                         const TensorView& lead) {
+  OPKILN_REQUIRE(view.device == lead.device && view.device_index == lead.device_index,
+                 "%s must be on the same device as %s, which is %s, got %s", arg.name, leader.name,
+                 describe_device(lead).c_str(), describe_device(view).c_str());
+  return Status::success();
+}
+
+// The first tensor has been checked as any other argument is.
+Status bind_rest_of_list(const Argument& arg, Views views, Sizes& sizes) {
+  const TensorView& first = *views.first;
+  for (int index = 1; index < views.count; ++index) {
+    const TensorView& view = views.first[index];
+    OPKILN_TRY(naming_item(arg, index, check_same_device(arg, view, arg, first)));
+    OPKILN_REQUIRE(view.dtype == first.dtype, "%s must be %s, got %s, in %s[%d]", arg.name,
+                   name_of(first.dtype), name_of(view.dtype), arg.name, index);
+    OPKILN_TRY(naming_item(arg, index, sizes.bind_tensor(arg, view)));
+  }
+  return sizes.bind_sums(arg, views);
+}
+
 }  // namespace
 
 const Argument& leading_tensor(const Operator& op) {
@@ -253,25 +268,22 @@ Status check_inputs_and_shape_outputs(const Operator& op, Frame& frame) {
   const TensorView& lead = *frame.tensors(leader).first;
   for (const Argument& arg : op.args) {
     const Views views = arg.is_output() ? Views{} : frame.tensors(arg);
-    OPKILN_TRY(check_each(arg, views, [&](const TensorView& view) {
-      OPKILN_REQUIRE(view.device == lead.device && view.device_index == lead.device_index,
-                     "%s must be on the same device as %s, which is %s, got %s", arg.name,
-                     leader.name, describe_device(lead).c_str(), describe_device(view).c_str());
-      OPKILN_TRY(check_tensor_dtype(op, arg, view.dtype, frame));
-      OPKILN_REQUIRE(view.dtype == views.first->dtype,
-                     "%s must be %s like its first tensor, got %s", arg.name,
-                     name_of(views.first->dtype), name_of(view.dtype));
-      return sizes.bind_tensor(arg, view);
-    }));
-    if (arg.is_tensor_list() && views.count > 0) OPKILN_TRY(sizes.bind_sums(arg, views));
+    if (views.count == 0) continue;
+    OPKILN_TRY(check_same_device(arg, *views.first, leader, lead));
+    OPKILN_TRY(check_tensor_dtype(op, arg, views.first->dtype, frame));
+    OPKILN_TRY(sizes.bind_tensor(arg, *views.first));
+    if (arg.is_tensor_list()) OPKILN_TRY(bind_rest_of_list(arg, views, sizes));
   }
   for (const Argument& arg : op.args) {
+    const auto [view, count] = frame.tensors(arg);
+    if (count == 0) continue;
     if (!arg.is_output()) {
-      OPKILN_TRY(check_each(arg, frame.tensors(arg),
-                            [&](const TensorView& view) { return sizes.check_tensor(arg, view); }));
+      OPKILN_TRY(sizes.check_tensor(arg, *view));
+      for (int index = 1; index < count; ++index) {
+        OPKILN_TRY(naming_item(arg, index, sizes.check_tensor(arg, view[index])));
+      }
       continue;
     }
-    TensorView* view = frame.find<TensorView>(arg);
     view->dtype = declared_dtype(op, arg, frame);
     view->device = lead.device;
     view->device_index = lead.device_index;

@@ -76,6 +76,12 @@ def test_reverse_mode_and_batching(pair, transform):
     assert_close(*(transform(function)(x) for function in pair))
 
 
+def test_a_refused_call_leaves_autograd_on():
+    with pytest.raises(RuntimeError, match="x must be") as caught:
+        opkiln.erfinv(torch.ones(2, dtype=torch.int64))
+    assert caught.traceback and torch.ones(1, requires_grad=True).sin().grad_fn is not None
+
+
 def test_compiled_transforms(sample):
     def gradients(function):
         return vmap(grad(loss_of(function)))

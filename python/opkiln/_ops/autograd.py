@@ -34,8 +34,11 @@ def refuse_forward_mode(op: Declaration, args: Sequence[Any]) -> None:
 
 def redispatch(overload: Any, keys: Any, args: Sequence[Any], **outs: Any) -> Any:
     """Goes on from an autograd kernel to the next one."""
-    with torch_internals.below_autograd():
+    guard = torch_internals.below_autograd()
+    try:
         return overload.redispatch(torch_internals.keys_after_autograd(keys), *args, **outs)
+    finally:
+        del guard
 
 
 def autograd_kernel(op: Declaration, backward_ops: list[Declaration]) -> Callable[..., Any]:

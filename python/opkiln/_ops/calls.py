@@ -26,11 +26,13 @@ def call(op: Callable[..., _Result], *args: Any) -> _Result:
     """
     if is_dynamo_compiling() or has_torch_function(args):
         return op(*args)
-    if (
+    keeps_autograd = (
         is_inference_mode_enabled()
         or may_be_transformed()
         or (is_grad_enabled() and any_requires_grad(*args))
-    ):
+    )
+    guard = None if keeps_autograd else below_autograd()
+    try:
         return call_boxed(handle_of(op), *args)
-    with below_autograd():
-        return call_boxed(handle_of(op), *args)
+    finally:
+        del guard

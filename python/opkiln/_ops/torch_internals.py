@@ -95,6 +95,7 @@ def _search_for_requires_grad(*args: Any) -> bool:
 
 
 any_requires_grad = _find("torch._C:_any_requires_grad", _search_for_requires_grad)
+# A guard that skips autograd kernels for as long as it lives. A `with` would cost two more calls.
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", contextlib.nullcontext)
 _in_torch_func = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 _can_see_transforms = _has(torch._C, "_are_functorch_transforms_active") and _has(
