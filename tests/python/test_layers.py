@@ -3,7 +3,9 @@
 import copy
 import operator
 import pickle
+import sys
 
+import architectures
 import pytest
 import torch
 import torch.nn.functional as F
@@ -157,3 +159,45 @@ def test_an_aqlm_layer_is_a_linear_layer_too():
     x = torch.randn(3, 32)
     assert isinstance(layer, nn.Linear)
     assert relative_error(x @ layer.weight.T, layer(x)) < 1e-5
+
+
+# They tie layers by patterns, read or write a layer's weight, or are left with no parameter.
+QUICK = "bert gpt2 mamba mobilebert olmo rwkv t5 mixtral clip detr swin wavlm whisper"
+
+
+@pytest.mark.parametrize("model_type", QUICK.split())
+def test_an_architecture_stays_close_to_its_float_self(model_type):
+    report, error = architectures.measure(*architectures.tiny(model_type))
+    assert any(layer.quantized for layer in report)
+    assert error < architectures.TOLERANCE
+
+
+def test_a_model_with_no_float_parameter_generates():
+    model = quantized(tiny_model("olmo", pad_token_id=0).bfloat16(), activations="float").float()
+    assert (model.dtype, next(model.parameters()).device.type) == (torch.float32, "cpu")
+    expected = model.generate(TOKENS, max_new_tokens=3)[0, 8:].tolist()
+    assert opkiln.LanguageModel(model).generate(TOKENS[0], 3).tokens == expected
+
+
+def test_autocast_and_its_gradient():
+    layer, x = quantized(nn.Linear(32, 8)), torch.randn(4, 32, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = layer(x)
+    y.sum().backward()
+    assert y.dtype == torch.bfloat16 and relative_error(y, layer(x)) < 0.02
+    assert relative_error(x.grad[0], layer.weight.sum(0)) < 0.02
+
+
+@pytest.mark.parametrize("group_size", [32, None])
+def test_ddp_trains_the_float_parameters(group_size, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    model = nn.Sequential(nn.Linear(32, 64), quantized(nn.Linear(64, 16), group_size=group_size))
+    x = torch.randn(2, 32)
+    (expected,) = torch.autograd.grad(model(x).sum(), model[0].weight)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(model)(x).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(model[0].weight.grad, expected)

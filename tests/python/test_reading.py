@@ -105,6 +105,14 @@ def test_generation_settings_in_the_config_count(tmp_path):
     assert opkiln.load_model(tmp_path).generation_config.repetition_penalty == 1.5
 
 
+def test_the_weights_that_the_config_names(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    (model := tiny_model()).save_pretrained(tmp_path, variant="new")
+    named = {"transformers_weights": "model.new.safetensors"}
+    edit_json(tmp_path / "config.json", lambda config: config.update(named))
+    assert torch.equal(logits(opkiln.load_model(tmp_path)), logits(model))
+
+
 def test_awq_scales_on_an_activation(tmp_path, capsys):
     folder = copy_of("awq", tmp_path)
     model = opkiln.load_model(folder, dtype=torch.float32)

@@ -15,7 +15,13 @@ import transformers
 from opkiln._checkpoints.names import CONFIG, GENERATION_CONFIG
 from opkiln._checkpoints.settings import Settings, fold_case
 
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+# These describe the files, and have been applied by the time that the model is built.
+_STORAGE_KEYS = (
+    "quantization_config",
+    "compression_config",
+    "quantization",
+    "transformers_weights",
+)
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 # Models read these, though a config's class need not declare them.
 _UNDECLARED_KEYS = (
@@ -78,7 +84,7 @@ def _config_class(settings: Settings, default: Any = None) -> Any:
 def _respelled(settings: Settings, kind: Any) -> dict[str, Any]:
     """The values as transformers spells them. It would pass over a key in another letter case."""
     values = fold_case(settings.values, (*dir(kind), *_UNDECLARED_KEYS))
-    values = {key: it for key, it in values.items() if key.lower() not in _QUANTIZATION_KEYS}
+    values = {key: it for key, it in values.items() if key.lower() not in _STORAGE_KEYS}
     for key, value in values.items():
         if isinstance(value, str) and key in _NAME_KEYS:
             values[key] = value.strip().lower()

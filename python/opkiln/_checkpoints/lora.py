@@ -91,6 +91,11 @@ def _replace_tensors(
         old = weights[layer(name)]
         activations = old.activations if isinstance(old, Packed) else "int8"
         whole[name] = Packed(native.take_weight(shards, f"{name}.packed."), activations)
+        if (shape := whole[name].shape) != (expected := matrix_shape(layer(name))):
+            cause = (
+                f"the adapter's {name} has shape {list(shape)}, but the model's {list(expected)}"
+            )
+            raise CheckpointError(shards.path, cause)
 
     copied = tuple(map(str, settings.get("modules_to_save", list, [])))
     for name, stored in whole.items():

@@ -97,7 +97,13 @@ class Shards:
                     raise CheckpointError(file.path, f"{tensor.name} is in {first.path} too")
 
     @classmethod
-    def in_folder(cls, folder: Snapshot) -> "Shards":
+    def in_folder(cls, folder: Snapshot, config: Settings) -> "Shards":
+        if (named := config.raw("transformers_weights")) is not None:
+            if not is_inside(named):
+                raise config.error(f"transformers_weights must be inside the folder, got {named!r}")
+            file = folder.open(named)
+            is_index = named.endswith(".json")
+            return cls._indexed(folder, file.settings()) if is_index else cls([file], file.path)
         if single := folder.find(WEIGHTS):
             return cls([single], single.path)
         indexes = (

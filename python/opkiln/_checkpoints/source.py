@@ -124,7 +124,7 @@ def _open_files(folder: Snapshot) -> tuple[Contents, Shards, str | None, Setting
     method, settings = _scheme(config, folder)
     if method == native.METHOD:
         native.check_version(settings)  # First, since a newer version may have other files.
-    shards = Shards.in_folder(folder)
+    shards = Shards.in_folder(folder, config)
     contents = Contents(shards.path, config, {}, {}, tokenizer_files=folder.tokenizer_files())
     if generation := folder.find(names.GENERATION_CONFIG):
         contents.generation = generation.settings()

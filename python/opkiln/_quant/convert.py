@@ -1,5 +1,6 @@
 """Which float layers can be quantized, and turning one into a quantized layer in place."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,9 @@ from opkiln._quant.layers import (
     quantized_class,
     rebind_forward,
 )
+
+_ADAPTER_PART = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # PEFT's names.
+_REWRITTEN = {"RwkvBlock": ("attention.output", "feed_forward.value")}
 
 
 def is_conv1d(module: nn.Module | None) -> bool:
@@ -68,6 +72,17 @@ def obstacle_to(module: Any) -> str | None:
         if hasattr(module, name):
             return f"a quantized layer needs its attribute {name!r}"
     return None
+
+
+def needed_in_float(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers that the modules around them need in float, and why."""
+    needed = {}
+    for name, module in model.named_modules():
+        if _ADAPTER_PART.search(name):
+            needed[module] = "it is part of an adapter"
+        for part in _REWRITTEN.get(type(module).__name__, ()):
+            needed[module.get_submodule(part)] = "the model's forward writes to its weight"
+    return needed
 
 
 def convert_layer(module: Any, store: WeightStore, activations: str) -> None:

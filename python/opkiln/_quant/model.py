@@ -1,7 +1,6 @@
 """Quantizes a whole model in place."""
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,14 +10,13 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from opkiln._base import checks
-from opkiln._quant.convert import convert_layer, is_conv1d, obstacle_to
+from opkiln._quant.convert import convert_layer, is_conv1d, needed_in_float, obstacle_to
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, WeightStore
 from opkiln._quant.rules import Policy, Rules, Scheme
 from opkiln._quant.weight import PackedWeight, quantize_rows
 
 # Supplies rows of a weight that is still on disk.
 Reader = Callable[[slice], torch.Tensor]
-_ADAPTER_PART = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # PEFT's names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +81,11 @@ def plan_jobs(model: Any, policy: Policy, is_empty: bool = False) -> list[Job]:
     layers = _layers(model)
     policy.check_all_match(name for names in layers.values() for name in names)
     output_layer = getattr(model, "get_output_embeddings", lambda: None)()
+    needed = needed_in_float(model)
     jobs = []
     tied: dict[Hashable, list[Any]] = defaultdict(list)
     for module, names in layers.items():
-        if _ADAPTER_PART.search(names[0]):
-            jobs.append(Job([module], names, "it is part of an adapter"))
-        elif obstacle := obstacle_to(module):
+        if obstacle := obstacle_to(module) or needed.get(module):
             jobs.append(Job([module], names, obstacle))
         elif not is_empty and module.weight.is_meta:
             jobs.append(Job([module], names, "its weight is on the meta device"))
