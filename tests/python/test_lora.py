@@ -103,6 +103,14 @@ def test_a_peft_model_generates_on_the_fused_path():
     assert torch.equal(logits(model), before)
 
 
+def test_a_float32_adapter_on_a_bfloat16_model():
+    model = tuned()
+    base = opkiln.load_model("base", dtype=torch.bfloat16)
+    on_base = opkiln.LanguageModel(base, adapter="adapter")
+    for fused in (on_base, opkiln.LanguageModel(peft.PeftModel.from_pretrained(base, "adapter"))):
+        assert missed(fused.logits(TOKENS[0]), model) < 0.3
+
+
 def test_an_adapter_on_a_float_model_meets_the_weights_that_it_was_tuned_on():
     model = tiny_model()
     model.save_pretrained("float")

@@ -158,7 +158,7 @@ def test_a_kill_at_any_step_leaves_one_model(number, models, tmp_path):
 
 
 def test_a_save_at_any_moment_of_a_load_leaves_it_one_model(models, monkeypatch):
-    open_file, read_into = snapshot.OpenFile.__init__, snapshot.OpenFile.read_into
+    open_file, read_into = snapshot.OpenFile.__init__, snapshot.OpenFile._read_into
 
     def meeting_a_save(function):
         def run(*arguments):
@@ -170,7 +170,7 @@ def test_a_save_at_any_moment_of_a_load_leaves_it_one_model(models, monkeypatch)
 
     models[0].save_pretrained("old", max_shard_size="30KB")
     monkeypatch.setattr(snapshot.OpenFile, "__init__", meeting_a_save(open_file))
-    monkeypatch.setattr(snapshot.OpenFile, "read_into", meeting_a_save(read_into))
+    monkeypatch.setattr(snapshot.OpenFile, "_read_into", meeting_a_save(read_into))
     found = []
     for step in (*range(12), 20, 30):
         steps = itertools.count()

@@ -40,12 +40,12 @@ _TOKENIZER_PARTS = (
     "merges.txt",
 )
 # A few tokenizers need these. They mean nothing alone, so an old one is never removed.
-_RARE_PARTS = (
+RARE_TOKENIZER_PARTS = (
     *("bpe.codes", "byte_maps.json", "dict.txt", "emoji.json", "entity_vocab.json"),
     *("normalizer.json", "source.spm", "target.spm", "target_vocab.json", "vocab-tgt.json"),
     *("word_pronunciation.json", "word_shape.json"),
 )
-TOKENIZER_FILES = (*VOCABULARIES, *_TOKENIZER_PARTS, *_RARE_PARTS)
+TOKENIZER_FILES = (*VOCABULARIES, *_TOKENIZER_PARTS, *RARE_TOKENIZER_PARTS)
 
 # Each of these changes the model that a loader finds in the folder.
 MODEL_FILES = (

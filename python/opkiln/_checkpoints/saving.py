@@ -121,4 +121,6 @@ def _is_part_of(path: Path, old: list[str], new: Path) -> bool:
     if not path.is_file():
         return False
     is_respelled = any(it.exists() and it.samefile(path) for it in map(path.parent.joinpath, old))
-    return is_respelled or filecmp.cmp(path, new, shallow=False)
+    has_tokenizer = not set(old).isdisjoint(names.VOCABULARIES)
+    is_rare_part = has_tokenizer and path.name in names.RARE_TOKENIZER_PARTS
+    return is_respelled or is_rare_part or filecmp.cmp(path, new, shallow=False)

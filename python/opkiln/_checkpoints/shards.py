@@ -47,8 +47,7 @@ class StoredTensor(NamedTuple):
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
         span = range(self.shape[0] if self.shape else 1)[rows]
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        data = torch.empty(len(span) * row_bytes, dtype=torch.uint8, device="cpu")
-        self.file.read_into(data.numpy(), self.start + span.start * row_bytes)
+        data = self.file.read_tensor(self.start + span.start * row_bytes, len(span) * row_bytes)
         shape = (len(span), *self.shape[1:]) if self.shape else ()
         return (
             data.view(self.dtype).view(shape) if len(data) else data.new_empty(shape).to(self.dtype)

@@ -6,7 +6,9 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
+
+import torch
 
 from opkiln._checkpoints.names import CONFIG, TEMPLATES, TOKENIZER_FILES
 from opkiln._checkpoints.replacement import Replacement
@@ -42,7 +44,7 @@ class OpenFile:
             raise CheckpointError(path, "it is not a plain file")
         self.size, self._version = status.st_size, _version(status)
 
-    def read_into(self, buffer: Any, start: int) -> None:
+    def _read_into(self, buffer: Any, start: int) -> None:
         rest = memoryview(buffer)
         while rest and (count := os.preadv(self._descriptor, [rest[: 2**30]], start)):
             rest, start = rest[count:], start + count
@@ -50,8 +52,17 @@ class OpenFile:
             raise CheckpointError(self.path, "it changed while it was being read")
 
     def read(self, start: int, size: int) -> bytes:
-        self.read_into(data := bytearray(size), start)
+        self._read_into(data := bytearray(size), start)
         return bytes(data)
+
+    def read_tensor(self, start: int, size: int) -> torch.Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._read_into(data.numpy(), start)
+        return data
+
+    def stream(self) -> BinaryIO:
+        """For one pass from the start of the file."""
+        return os.fdopen(self._descriptor, "rb", closefd=False)
 
     def read_all(self, limit: int = MAX_JSON_BYTES) -> bytes:
         if self.size > limit:

@@ -42,8 +42,11 @@ class AdaptedLinear(nn.Module):
         return self.base(x) + update.to(x.dtype)
 
 
-def attach_updates(model: nn.Module, updates: Mapping[str, Update]) -> None:
-    for name, update in updates.items():
+def attach_updates(model: Any, updates: Mapping[str, Update]) -> None:
+    """They take the model's dtype, since transformers reads that from its first parameter."""
+    dtype = model.dtype
+    for name, (up, down) in updates.items():
+        update = Update(up.to(dtype), down.to(dtype))
         model.set_submodule(name, AdaptedLinear(model.get_submodule(name), update).eval())
 
 

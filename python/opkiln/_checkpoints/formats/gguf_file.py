@@ -5,9 +5,7 @@ The gguf package's reader trusts every count, and takes seconds and gigabytes fo
 
 import dataclasses
 import math
-import os
 import struct
-import weakref
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +15,7 @@ import torch
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
 from opkiln._checkpoints.names import numbered_parts
 from opkiln._checkpoints.settings import CheckpointError, Settings
+from opkiln._checkpoints.snapshot import OpenFile
 from opkiln._quant.weight import PackedWeight, join_rows, row_blocks
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -69,29 +68,9 @@ class _Header:
         return self.numbers(_LETTERS[kind], count)
 
 
-class _File:
-    """One file, which stays open while a tensor refers to it, whatever becomes of its name."""
-
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise CheckpointError(path, "this file of the checkpoint is missing")
-        self.path, self.stream = path, path.open("rb")
-        weakref.finalize(self, self.stream.close)
-        self._status = os.fstat(self.stream.fileno())
-        self.size = self._status.st_size
-
-    def read(self, start: int, size: int) -> torch.Tensor:
-        data = torch.empty(size, dtype=torch.uint8)
-        self.stream.seek(start)
-        is_whole = self.stream.readinto(data.numpy().data) == size
-        if not is_whole or os.fstat(self.stream.fileno()).st_mtime_ns != self._status.st_mtime_ns:
-            raise CheckpointError(self.path, "it changed while it was being read")
-        return data
-
-
 @dataclasses.dataclass(frozen=True)
 class GgufTensor:
-    file: _File
+    file: OpenFile
     start: int
     row_bytes: int
     shape: tuple[int, ...]
@@ -124,14 +103,14 @@ class GgufTensor:
             order = torch.arange(self.shape[0]) if self.row_order is None else self.row_order
             first, last = map(int, order[rows].aminmax()) if len(order[rows]) else (0, -1)
             size = (last + 1 - first) * self.row_bytes
-            span = self.file.read(self.start + first * self.row_bytes, size)
+            span = self.file.read_tensor(self.start + first * self.row_bytes, size)
         span = span.view(last + 1 - first, self.row_bytes)
         return span if self.row_order is None else span[order[rows] - first]
 
 
-def _read_header(file: _File) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
-    header = _Header(file.stream)
-    if file.stream.read(4) != b"GGUF":
+def _read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+    header = _Header(stream := file.stream())
+    if stream.read(4) != b"GGUF":
         raise ValueError("it does not start with GGUF")
     if (version := header.numbers("I", 1)[0]) not in (2, 3):
         raise ValueError("it is big-endian" if version >> 24 else f"its version is {version}")
@@ -150,7 +129,7 @@ def _read_header(file: _File) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise ValueError(f"its alignment is {alignment!r:.80}")
-    data_start = -(-file.stream.tell() // alignment) * alignment
+    data_start = -(-stream.tell() // alignment) * alignment
     tensors = {
         name: _tensor(file, name, tuple(shape), kind, data_start + offset)
         for name, (shape, kind, offset) in entries.items()
@@ -158,7 +137,9 @@ def _read_header(file: _File) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     return metadata, tensors
 
 
-def _tensor(file: _File, name: str, shape: tuple[int, ...], number: int, start: int) -> GgufTensor:
+def _tensor(
+    file: OpenFile, name: str, shape: tuple[int, ...], number: int, start: int
+) -> GgufTensor:
     kind = next((it.name for it in gguf.GGMLQuantizationType if it == number), f"type {number}")
     if kind not in FLOAT_TYPES and kind not in BLOCK_TYPES:
         known = ", ".join([*BLOCK_TYPES, *FLOAT_TYPES])
@@ -176,7 +157,7 @@ def _tensor(file: _File, name: str, shape: tuple[int, ...], number: int, start: 
 
 def _read_one(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
     try:
-        metadata, tensors = _read_header(_File(path))
+        metadata, tensors = _read_header(OpenFile(path))
     except CheckpointError:
         raise
     except (ValueError, struct.error) as error:
