@@ -29,7 +29,7 @@ def words(pre="gpt-2", added=None, **keys):
 
 def pieces(**keys):
     """Those of a SentencePiece vocabulary."""
-    tokens = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL}
+    tokens = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL, "<|endoftext|>": CONTROL}
     tokens |= {f"<0x{byte:02X}>": BYTE for byte in range(256)} | dict.fromkeys(PIECES, NORMAL)
     scores = [PIECES.get(token, 0.0) for token in tokens]
     return tokens, {"tokenizer_model": "llama", "token_scores": scores} | keys
