@@ -62,7 +62,7 @@ def locate_adapter(path_or_hub_id: PathLike) -> Path:
 
 
 def locate_inputs(model: PathLike, adapter: PathLike | None) -> list[Path]:
-    """The checkpoints that a command reads, and so must not write to."""
+    """The checkpoints that a command reads, and so must not write to. The model's is first."""
     return [locate(model), *([] if adapter is None else [locate_adapter(adapter)])]
 
 

@@ -1,5 +1,6 @@
 import argparse
 import sys
+from pathlib import Path
 
 from opkiln._base.files import check_writable
 from opkiln._base.progress import working_on
@@ -12,7 +13,8 @@ from opkiln._ops import native
 def run(options: argparse.Namespace) -> None:
     native.executorch_adapter()
     check_writable(options.output)
-    check_spares_sources(options.output, locate_inputs(options.model, options.adapter))
+    if Path(options.model).expanduser().exists():  # The export itself checks a hub id's files.
+        check_spares_sources(options.output, locate_inputs(options.model, options.adapter))
     model = open_language_model(options)
     if not model.has_tokenizer:
         print(

@@ -13,8 +13,9 @@ def run(options: argparse.Namespace) -> None:
     apply_threads(options)
     output = options.output.expanduser()
     check_destination(output)  # Before a download.
-    check_destination(output, locate_inputs(options.model, options.adapter))
-    contents, policy = open_to_quantize(options.model, scheme_of(options), options.adapter)
+    inputs = locate_inputs(options.model, options.adapter)
+    check_destination(output, inputs)
+    contents, policy = open_to_quantize(inputs[0], scheme_of(options), options.adapter)
     contents.tokenizer_files = dict(contents.tokenizer_files)  # A GGUF's may be refused.
     model, report = build_model(contents, None, policy)
     if report is not None:
