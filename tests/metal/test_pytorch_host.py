@@ -33,6 +33,7 @@ def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
     ops = [op for op in registry.declarations() if op.library == "opkiln"]
     missing = {op.name for op in ops if "mps" not in op.devices}
     assert missing == {
+        "_add",
         "_concatenate",
         "_dense_linear",
         "_one_sequence",
