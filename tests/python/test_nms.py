@@ -82,7 +82,8 @@ def test_a_chain_in_which_each_box_frees_the_next_but_one(device):
 
 def test_no_boxes(device):
     boxes, scores = torch.zeros(0, 4, device=device), torch.zeros(0, device=device)
-    for keep in (vision.nms(boxes, scores, 0.5), vision.batched_nms(boxes, scores, scores, 0.5)):
+    batched = [vision.batched_nms(empty, scores, scores, 0.5) for empty in (boxes, scores)]
+    for keep in (vision.nms(boxes, scores, 0.5), *batched):
         assert (keep.shape, keep.dtype, keep.device) == ((0,), torch.int64, boxes.device)
     assert [it.tolist() for it in vision.nms_padded(boxes, scores, 0.5)] == [[], 0]
 

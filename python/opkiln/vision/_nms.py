@@ -24,6 +24,8 @@ def batched_nms(
     boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float
 ) -> torch.Tensor:
     """As ``nms``, but a box suppresses only those with the same entry in ``idxs``, ``[N]``."""
+    if boxes.dim() != 2 and boxes.numel() == 0:  # Such as torch.tensor([]), as in torchvision.
+        return boxes.new_empty(0, dtype=torch.int64)
     return call(_nms, boxes, scores, iou_threshold, idxs)
 
 
