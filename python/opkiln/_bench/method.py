@@ -17,7 +17,7 @@ ROTATED_BYTES = 500_000_000
 _COMPUTE_BOUND_TOKENS = 16
 # Long enough for the last engine's idle threads to stop spinning.
 _PAUSE_SECONDS = 0.02
-# Streams, lines in a burst, and bytes prefetched ahead. A Zen 3 likes the first, and a Xeon the last.
+# Streams, lines in a burst, and bytes prefetched ahead. A Zen 3 likes the first, a Xeon the last.
 _READ_PATTERNS = ((4, 4, 0), (4, 1, 1024), (8, 1, 1024))
 
 
