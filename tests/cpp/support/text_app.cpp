@@ -107,7 +107,7 @@ void check_c(const char* path, const Generation& expected) {
 }  // namespace
 }  // namespace opkiln
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   opkiln::LanguageModel model;
   EXPECT(argc == 2 && model.load(argv[1]).ok());
   opkiln::check_streaming_and_the_cache(model);
