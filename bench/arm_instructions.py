@@ -11,8 +11,8 @@ LOOPS = [
         (f"Decode, {bits} bits", "neon", "int8_token", f"multiply_token<{bits}, .*PlainScales,")
         for bits in range(1, 9)
     ),
-    ("Prefill, dotprod", "neon", "int8_panel", "panel_kernel<7, 8, 4, false>"),
-    ("Prefill, i8mm", "i8mm", "int8_panel", "panel_kernel<7, 8, 4, false>"),
+    ("Prefill, dotprod", "neon", "int8_panel", "panel_kernel<.*, 8, 4, false>"),
+    ("Prefill, i8mm", "i8mm", "int8_panel", "panel_kernel<.*, 8, 4, false>"),
 ]
 
 

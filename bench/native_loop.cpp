@@ -94,7 +94,7 @@ Status run(const detail::OpTable& table, const Products& it) {
   TensorView& scales = frame.emplace<TensorView>(arg("scales")) =
       view_of(it.scales, DType::kFloat16, {tiles, ceil_div(it.columns, it.group_size), 16});
 
-  const Isa isa = core::detect_isa();
+  const Isa isa = core::best_of(core::detect_isas());
   for (int64_t index = 0; index < it.count; ++index) {
     codes.data = it.codes + index * codes.numel();
     scales.data = it.scales + index * scales.numel();

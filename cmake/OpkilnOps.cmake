@@ -33,7 +33,7 @@ endfunction()
 
 function(_opkiln_simd_flags level result)
   set(avx2 -mavx2 -mfma -mf16c -mbmi2)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   # On Arm, GCC hoists loads before it allocates registers, and then spills them.
   set(in_order "$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
   set(neon -march=armv8.2-a+dotprod ${in_order})

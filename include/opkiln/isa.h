@@ -6,19 +6,28 @@
 
 namespace opkiln {
 
-// Within one architecture, a processor that has a level has those before it.
-enum class Isa : int32_t { kReference, kAvx2, kAvx512, kNeon, kI8mm };
-inline constexpr int kIsaCount = 5;
+// The first kLevelCount are levels, which sources are compiled for. Within one architecture, a
+// processor that has a level has those before it. The others are a level with more instructions for
+// products, which a kernel learns of from Context::isa().
+enum class Isa : int32_t { kReference, kAvx2, kAvx512, kNeon, kI8mm, kAvxVnni, kAvx512Vnni, kAmx };
+inline constexpr int kLevelCount = 5;
+inline constexpr int kIsaCount = 8;
+
+constexpr Isa level_of(Isa isa) {
+  if (static_cast<int>(isa) < kLevelCount) return isa;
+  return isa == Isa::kAvxVnni ? Isa::kAvx2 : Isa::kAvx512;
+}
 
 constexpr const char* name_of(Isa isa) {
-  constexpr const char* kNames[] = {"reference", "avx2", "avx512", "neon", "i8mm"};
+  constexpr const char* kNames[] = {"reference", "avx2",    "avx512",     "neon",
+                                    "i8mm",      "avxvnni", "avx512vnni", "amx"};
   return kNames[static_cast<int>(isa)];
 }
 
 // One function for each level, null where the target lacks the level.
 template <class Function>
 struct PerIsa {
-  Function* functions[kIsaCount];
+  Function* functions[kLevelCount];
 };
 
 }  // namespace opkiln

@@ -201,7 +201,7 @@ class Op {
 
   // Takes OPKILN_SIMD_VERSIONS(function).
   void kernel(const PerIsa<Kernel>& versions) {
-    for (int isa = 0; isa < kIsaCount; ++isa) {
+    for (int isa = 0; isa < kLevelCount; ++isa) {
       if (versions.functions[isa] == nullptr) continue;
       spec_.kernels.append() = {Device::kCpu, static_cast<Isa>(isa),
                                 erase(versions.functions[isa])};

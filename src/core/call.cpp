@@ -59,7 +59,7 @@ Status Host::make_contiguous(int /*index*/, TensorView& view) {
 const detail::KernelSpec* select_kernel(const Operator& op, Device device, Isa isa) {
   const detail::KernelSpec* best = nullptr;
   for (const detail::KernelSpec& kernel : op.spec->kernels) {
-    if (kernel.device != device || kernel.isa > isa) continue;
+    if (kernel.device != device || kernel.isa > level_of(isa)) continue;
     if (best == nullptr || kernel.isa > best->isa) best = &kernel;
   }
   return best;

@@ -131,8 +131,11 @@ std::string describe_op(const Operator& op, Isa isa) {
   Texts absent_cpu_kernels;
   for (const detail::KernelSpec& kernel : op.spec->kernels) {
     if (kernel.device != Device::kCpu) continue;
-    Texts& names = kernel.isa <= isa ? cpu_kernels : absent_cpu_kernels;
+    Texts& names = kernel.isa <= level_of(isa) ? cpu_kernels : absent_cpu_kernels;
     names.push_back(quote(opkiln::name_of(kernel.isa)));
+    // A kernel may take another path with the level's further instructions.
+    if (kernel.isa != isa && kernel.isa == level_of(isa))
+      names.push_back(quote(opkiln::name_of(isa)));
   }
   const auto format_argument = [&](const Argument& arg) { return describe_argument(op, arg); };
   return object(

@@ -29,7 +29,7 @@ Status Registry::add(const detail::OpTable* table, const Runtime& runtime) {
   for (const auto& library : libraries_) {
     if (library.first == table) return Status::success();
   }
-  if (used_ == 0) OPKILN_TRY(choose_isa(std::getenv("OPKILN_ISA"), detect_isa(), isa_));
+  if (used_ == 0) OPKILN_TRY(choose_isa(std::getenv("OPKILN_ISA"), detect_isas(), isa_));
   std::vector<Operator> ops;
   OPKILN_TRY(compile_library(*table, ops, runtime.backward_ops));
   OPKILN_TRY(check_names(ops, runtime));

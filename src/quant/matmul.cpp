@@ -39,7 +39,7 @@ Status check_matrix(const char* name, const TensorView& view, int64_t rows, int6
 
 template <class Function>
 Function* version_for(const Context& context, Function* reference, const PerIsa<Function>& others) {
-  Function* const found = others.functions[static_cast<int>(context.isa())];
+  Function* const found = others.functions[static_cast<int>(level_of(context.isa()))];
   return found != nullptr ? found : reference;
 }
 

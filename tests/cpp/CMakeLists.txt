@@ -25,6 +25,16 @@ if(TARGET opkiln-run)
 endif()
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+_opkiln_simd_levels(instruction_sets)
+if(avx2 IN_LIST instruction_sets)
+  list(APPEND instruction_sets avxvnni avx512vnni amx)
+  opkiln_add_ops(amx_stand_in SOURCES support/amx_stand_in.cpp support/amx_stand_in_simd.cpp
+                 INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/src")
+  set(stand_in amx_stand_in_ops_static)
+  set_source_files_properties(support/harness.cpp PROPERTIES COMPILE_DEFINITIONS OPKILN_AMX_STAND_IN)
+else()
+  list(FILTER tests EXCLUDE REGEX "amx_test")
+endif()
 add_executable(opkiln_tests ${tests} instruction_sets.cpp
   support/harness.cpp support/weights.cpp)
 target_include_directories(opkiln_tests PRIVATE .)
@@ -32,7 +42,7 @@ target_compile_definitions(opkiln_tests PRIVATE OPKILN_LIBRARY=tests)
 # The kernels are what needs optimizing; the tests themselves only need to compile quickly.
 target_compile_options(opkiln_tests PRIVATE -O1)
 target_link_libraries(opkiln_tests PRIVATE
-  opkiln_graph opkiln::ops sample_ops_static GTest::gtest_main Threads::Threads)
+  opkiln_graph opkiln::ops sample_ops_static ${stand_in} GTest::gtest_main Threads::Threads)
 
 # One process for each file, since a process is slow to start under an emulator or a sanitizer.
 foreach(file IN LISTS tests)
@@ -45,10 +55,9 @@ foreach(file IN LISTS tests)
   add_test(NAME ${name} COMMAND opkiln_tests --gtest_brief=1 --gtest_filter=${filter})
 endforeach()
 
-# The tests above run the kernels of each level that this processor has. These show which those are.
-_opkiln_simd_levels(levels)
-foreach(level IN LISTS levels)
-  add_test(NAME kernels_for_${level} COMMAND opkiln_tests --gtest_filter=*InstructionSet.*/${level})
-  set_tests_properties(kernels_for_${level} PROPERTIES
+# The tests above run each instruction set that this processor has. These show which those are.
+foreach(isa IN LISTS instruction_sets)
+  add_test(NAME kernels_for_${isa} COMMAND opkiln_tests --gtest_filter=*InstructionSet.*/${isa})
+  set_tests_properties(kernels_for_${isa} PROPERTIES
     SKIP_REGULAR_EXPRESSION "SKIPPED" FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endforeach()

@@ -29,6 +29,8 @@ Arguments random_weight(const Scheme& scheme, int64_t rows, int64_t groups, Rand
           {"scales", Tensor::uniform(any_float(random), {rows, 1, 1, 1}, -1, 1, random)}};
 }
 
+constexpr double kWithAmx = 4096;  // It rounds the weights to bfloat16.
+
 double tolerance(const Scheme& scheme, int64_t depth) {
   return 1e-6 * std::sqrt(static_cast<double>(scheme.books)) * static_cast<double>(depth + 8) / 8;
 }
@@ -53,7 +55,8 @@ TEST_P(AqlmSchemes, KernelsMatchTheReference) {
       arguments["bias"] =
           Tensor::uniform(any_float(random), {rows * scheme.out_group}, -1, 1, random);
     }
-    expect_kernels_match_reference("opkiln::aqlm_linear", arguments, tolerance(scheme, depth));
+    expect_kernels_match_reference("opkiln::aqlm_linear", arguments, tolerance(scheme, depth),
+                                   kWithAmx * tolerance(scheme, depth));
   }
 }
 
@@ -72,7 +75,8 @@ TEST(Aqlm, TallWeightsMatchTheReference) {
     Arguments arguments = random_weight(scheme, rows, groups, random);
     arguments["input"] = Tensor::uniform(any_float(random), {tokens, depth}, -1, 1, random);
     arguments["bias"] = Tensor::uniform(any_float(random), {rows}, -1, 1, random);
-    expect_kernels_match_reference("opkiln::aqlm_linear", arguments, tolerance(scheme, depth));
+    expect_kernels_match_reference("opkiln::aqlm_linear", arguments, tolerance(scheme, depth),
+                                   kWithAmx * tolerance(scheme, depth));
   }
 }
 
@@ -85,7 +89,8 @@ TEST_P(AqlmSchemes, GradientsMatchTheReference) {
     arguments["grad_output"] =
         Tensor::uniform(any_float(random), {between(random, 1, 9), outputs}, -1, 1, random);
     expect_kernels_match_reference("opkiln::_aqlm_linear_backward", arguments,
-                                   tolerance(scheme, outputs));
+                                   tolerance(scheme, outputs),
+                                   kWithAmx * tolerance(scheme, outputs));
   }
 }
 

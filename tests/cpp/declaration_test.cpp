@@ -176,15 +176,21 @@ TEST(Registry, IgnoresTheSameLibraryAndRefusesATakenName) {
   EXPECT_EQ(installed, 1);
 }
 
-TEST(Isa, ALevelThatTheProcessorLacksIsAnError) {
+TEST(Isa, OneThatTheProcessorLacksIsAnError) {
+  core::Isas ice_lake;
+  for (const Isa isa : {Isa::kReference, Isa::kAvx2, Isa::kAvx512, Isa::kAvx512Vnni}) {
+    ice_lake.set(static_cast<int>(isa));
+  }
   Isa chosen = Isa::kReference;
-  EXPECT_TRUE(core::choose_isa(nullptr, Isa::kI8mm, chosen).ok());
-  EXPECT_EQ(chosen, Isa::kI8mm);
-  EXPECT_TRUE(core::choose_isa("AVX2", Isa::kAvx512, chosen).ok());
+  EXPECT_TRUE(core::choose_isa(nullptr, ice_lake, chosen).ok());
+  EXPECT_EQ(chosen, Isa::kAvx512Vnni);
+  EXPECT_TRUE(core::choose_isa("AVX2", ice_lake, chosen).ok());
   EXPECT_EQ(chosen, Isa::kAvx2);
-  EXPECT_CONTAINS(core::choose_isa("avx512", Isa::kAvx2, chosen).message(), "lacks");
-  EXPECT_CONTAINS(core::choose_isa("avx2", Isa::kI8mm, chosen).message(), "lacks");
-  EXPECT_CONTAINS(core::choose_isa("sse", Isa::kAvx2, chosen).message(), "OPKILN_ISA must be");
+  for (const char* name : {"avxvnni", "amx", "neon"}) {
+    EXPECT_CONTAINS(core::choose_isa(name, ice_lake, chosen).message(),
+                    "lacks; its best is avx512vnni");
+  }
+  EXPECT_CONTAINS(core::choose_isa("sse", ice_lake, chosen).message(), "OPKILN_ISA must be");
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ std::vector<core::Operator> built_in_ops() {
 
 bool has_kernel_for(const core::Operator& op, Isa isa) {
   return std::any_of(op.spec->kernels.begin(), op.spec->kernels.end(), [&](const auto& kernel) {
-    return kernel.device == Device::kCpu && kernel.isa == isa;
+    return kernel.device == Device::kCpu && kernel.isa == level_of(isa);
   });
 }
 
@@ -42,7 +42,8 @@ TEST_P(InstructionSet, TheOtherTestsRunItsKernels) {
   }
   for (const core::Operator& op : built_in_ops()) {
     if (!has_kernel_for(op, GetParam())) continue;
-    EXPECT_EQ(core::select_kernel(op, Device::kCpu, GetParam())->isa, GetParam()) << op.full_name;
+    EXPECT_EQ(core::select_kernel(op, Device::kCpu, GetParam())->isa, level_of(GetParam()))
+        << op.full_name;
   }
 }
 

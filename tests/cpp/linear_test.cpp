@@ -40,7 +40,9 @@ TEST_P(EveryWidth, LinearMatchesTheReference) {
         with_input(random_weight(random, rows, columns, GetParam()), x, kModes[seed % 3]);
     if (random() % 2 == 0)
       arguments.emplace("bias", Tensor::uniform(any_float(random), {rows}, -1, 1, random));
-    expect_kernels_match_reference("opkiln::linear", arguments, rounding_of(columns));
+    const bool is_exact = seed % 3 != 1 && x.view.dtype != DType::kBFloat16;
+    expect_kernels_match_reference("opkiln::linear", arguments, rounding_of(columns),
+                                   is_exact ? 0 : bfloat16_rounding_of(columns));
   }
 }
 
@@ -52,7 +54,8 @@ TEST_P(EveryWidth, BackwardMatchesTheReference) {
     Arguments arguments = random_weight(random, rows, between(random, 0, 140), GetParam());
     arguments.emplace(
         "grad_y", Tensor::uniform(any_float(random), {any_tokens(random), rows}, -1, 1, random));
-    expect_kernels_match_reference("opkiln::_linear_backward", arguments, rounding_of(rows));
+    expect_kernels_match_reference("opkiln::_linear_backward", arguments, rounding_of(rows),
+                                   bfloat16_rounding_of(rows));
   }
 }
 
@@ -98,9 +101,9 @@ TEST(Linear, ManyTasksMatchTheReference) {
     for (const auto& [tokens, rows, columns] :
          {std::tuple{401, 70, 45}, {1, 700, 300}, {7, 300, 200}}) {
       const Tensor x = Tensor::uniform(DType::kFloat32, {tokens, columns}, -1, 1, random);
-      expect_kernels_match_reference("opkiln::linear",
-                                     with_input(random_weight(random, rows, columns, 4), x, mode),
-                                     rounding_of(columns));
+      expect_kernels_match_reference(
+          "opkiln::linear", with_input(random_weight(random, rows, columns, 4), x, mode),
+          rounding_of(columns), mode == "int8" ? bfloat16_rounding_of(columns) : 0);
     }
   }
 }
@@ -243,7 +246,7 @@ TEST(Int4mv, MatchesTheReference) {
          {"scales_and_zeros",
           Tensor::uniform(any_float(random), {ceil_div(columns, group_size), rows, 2}, -0.2, 0.2,
                           random)}},
-        rounding_of(columns));
+        rounding_of(columns), bfloat16_rounding_of(columns));
   }
 }
 

@@ -49,7 +49,7 @@ TEST(DenseLinear, MatchesTheReference) {
     if (seed % 3 == 0) {
       arguments.emplace("bias", Tensor::uniform(any_float(random), {rows}, -1, 1, random));
     }
-    expect_kernels_match_reference("opkiln::_dense_linear", arguments, 3e-5);
+    expect_kernels_match_reference("opkiln::_dense_linear", arguments, 3e-5, 0.1);
   }
 }
 

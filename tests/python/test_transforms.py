@@ -170,7 +170,7 @@ def test_out_variants_refuse_derivatives(sample):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(sample, device, mode, dtype):
+def test_autocast(device, mode, dtype):
     layer = opkiln.QuantizedLinear(opkiln.quantize_weight(torch.randn(8, 32)), torch.randn(8))
     layer, x = layer.to(device), torch.randn(2, 32, device=device)
     with mode(), torch.autocast(device, dtype):

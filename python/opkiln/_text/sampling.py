@@ -58,12 +58,18 @@ class Sampler:
         self._draws = 0
         self._on_cpu: torch.Tensor | None = None
         self._penalties = None if penalties == Penalties() else penalties
+        self._is_greedy = sampling.temperature == 0 and self._penalties is None
         self._history = torch.tensor(prompt, dtype=torch.int64)
         self._prompt_length = len(prompt)
         self._stop_tokens = stop_tokens
 
     def __call__(self, logits: torch.Tensor) -> int:
         """``logits`` is float32 ``[vocabulary]``."""
+        if logits.is_cuda and self._is_greedy:
+            # The same token, the first of the highest, without copying the vocabulary to the CPU.
+            highest, index = logits.max(0)
+            if (token := int(index.where(highest.isfinite(), -1))) >= 0:
+                return token
         if not logits.is_cpu:
             # From a GPU, a copy into pinned memory is several times quicker.
             if self._on_cpu is None:

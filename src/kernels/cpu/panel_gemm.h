@@ -25,7 +25,7 @@ class PanelSource {
   ~PanelSource() = default;
 };
 
-// y = x w + bias, summed in float.
+// y = x w + bias, summed in float. With AMX, bfloat16 activations round the weights to bfloat16.
 Status panel_gemm(const FloatRows& x, const PanelSource& weights,
                   const std::optional<TensorView>& bias, const FloatRows& y, Context& context);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/amx_gemm.h"
 #include "kernels/cpu/blocking.h"
 
 namespace opkiln::cpu::OPKILN_SIMD {
@@ -48,6 +49,9 @@ void multiply(const float* panel, const float* x, int depth, float* sums) {
 Status panel_gemm(const FloatRows& x, const PanelSource& weights,
                   const std::optional<TensorView>& bias, const FloatRows& y, Context& context) {
   if (y.rows == 0 || y.columns == 0) return Status::success();
+  if (context.isa() == Isa::kAmx && x.dtype == DType::kBFloat16 && x.columns > 0) {
+    return amx_gemm(x, weights, bias, y, context, amx_kernel());
+  }
   const int64_t chunks = ceil_div(x.columns, kPanelDepth);
   const int64_t strips = ceil_div(y.columns, kPanelWidth);
   const int64_t block =

@@ -1,5 +1,5 @@
-// How each kind of processor likes to read memory. They differ by up to a third, and no choice here
-// changes a result.
+// What suits each kind of processor: how it likes to read memory, in which they differ by up to a
+// third, and at how many tokens its products change their method.
 //
 // A core keeps only so many reads in flight for one run of addresses, so a thread reads several
 // streams at once, which lie far apart.
@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "opkiln/isa.h"
 #include "opkiln/simd.h"
 
 namespace opkiln::cpu::OPKILN_SIMD {
@@ -56,5 +57,34 @@ inline const Tuning& tuning() {
 #endif
   return kCompiledTuning;
 }
+
+// The most tokens that multiply the packed weights as they stream in. Past that, unpacking once
+// into a panel is cheaper.
+struct Crossovers {
+  int quick_int8;  // Widths of 1, 2, 4 and 8 bits, in groups of 32 or more.
+  int other_int8;
+  int four_bit_float;
+  int other_float;
+  // Past these, AMX is faster than either.
+  int64_t int8_before_amx = INT64_MAX;
+  int64_t bfloat16_before_amx = INT64_MAX;
+};
+
+// Nothing was timed on Arm.
+// clang-format off
+inline constexpr Crossovers kCrossovers[kIsaCount] = {
+    //                int8    float   before AMX
+    /* reference  */ { 0, 0,   0,  0},
+    /* avx2       */ {32, 4,  24,  8},
+    /* avx512     */ { 8, 8,  16, 16},
+    /* neon       */ { 4, 4,   8,  8},
+    /* i8mm       */ { 4, 4,   8,  8},
+    /* avxvnni    */ {32, 4,  24,  8},
+    /* avx512vnni */ { 8, 8,  16, 16},
+    /* amx        */ { 8, 8,  16, 16,  16, 4},
+};
+// clang-format on
+
+inline const Crossovers& crossovers(Isa isa) { return kCrossovers[static_cast<int>(isa)]; }
 
 }  // namespace opkiln::cpu::OPKILN_SIMD

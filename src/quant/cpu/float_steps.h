@@ -21,6 +21,12 @@ struct Format {
     return NibblesInOrder ? 8 * line + nibble : column_of(line, nibble);
   }
 
+  static OPKILN_ALWAYS_INLINE F32 codes_of(const uint32_t* words, int column) {
+    const int line = NibblesInOrder ? column / 8 : column % 8 / 2;
+    const int nibble = NibblesInOrder ? column % 8 : column / 8 + 4 * (column % 2);
+    return unpack_float<Bits>(words, line + nibble % 2 * 4, nibble / 2);
+  }
+
   // A tile's codes in the order that is cheapest to unpack: where each lies, and its vector.
   static constexpr int column_at(int index) { return column(quad_at(index), byte_at(index)); }
   static OPKILN_ALWAYS_INLINE F32 codes_at(const uint32_t* words, int index) {

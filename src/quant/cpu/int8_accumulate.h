@@ -14,7 +14,7 @@ template <class Dot, int Tokens, class Source, int Vectors = Source::kVectors>
 OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_t end,
                                      bool has_offsets, const Int8Step* x, float* sums) {
   // Where both kinds of sum don't fit in registers, the floats stay in memory.
-  constexpr bool kInRegisters = 2 * Tokens * Vectors + 8 <= simd::kRegisters;
+  constexpr bool kInRegisters = (Dot::kSumRegisters + 1) * Tokens * Vectors + 8 <= simd::kRegisters;
   F32 totals[Tokens][Vectors];
   const auto each_sum = [&](const auto& body) __attribute__((always_inline)) {
     OPKILN_UNROLL

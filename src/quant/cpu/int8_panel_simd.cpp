@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "quant/cpu/int8_accumulate.h"
-#include "quant/visit_bits.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
+
+constexpr int kPanelVectors = kPanelRows / kLanes;
 
 // A step is a tile's eight quads or, with groups of 16, four.
 template <int Operands>
@@ -16,8 +17,8 @@ struct PanelStep {
   F32 offsets[kPanelVectors];
 };
 
-template <int Bits, int Quads>
-using StepOf = PanelStep<Dot<Bits>::kPlanes * Quads>;
+template <class Dot, int Quads>
+using StepOf = PanelStep<Dot::kPlanes * Quads>;
 
 // Weights of the next panel, which a call fetches at its own pace.
 struct Upcoming {
@@ -25,13 +26,13 @@ struct Upcoming {
   int bytes_per_step;
 };
 
-template <int Class, int Quads, int Tokens, bool HasOffsets>
+template <class Dot, int Quads, int Tokens, bool HasOffsets>
 struct PanelSource {
   static constexpr int kVectors = kPanelVectors;
   static constexpr int kStepQuads = Quads;
   // Where there are offsets, they take the zero point off too, which saves an add for each sum.
   static constexpr bool kStarts = !HasOffsets;
-  const StepOf<Class, Quads>* panel;
+  const StepOf<Dot, Quads>* panel;
   const Int8Step* next_tokens;
   Upcoming upcoming;
 
@@ -51,55 +52,55 @@ struct PanelSource {
   }
 };
 
-template <int Class, int Quads, int Tokens, bool HasOffsets>
-__attribute__((flatten, noinline)) void panel_kernel(const StepOf<Class, Quads>* panel, int steps,
+template <class Dot, int Quads, int Tokens, bool HasOffsets>
+__attribute__((flatten, noinline)) void panel_kernel(const StepOf<Dot, Quads>* panel, int steps,
                                                      const Int8Step* x, Upcoming upcoming,
                                                      float* sums) {
-  accumulate<PanelDot<Class>, Tokens>(
-      PanelSource<Class, Quads, Tokens, HasOffsets>{panel, x + Tokens * kChunkSteps, upcoming}, 0,
+  accumulate<Dot, Tokens>(
+      PanelSource<Dot, Quads, Tokens, HasOffsets>{panel, x + Tokens * kChunkSteps, upcoming}, 0,
       steps, HasOffsets, x, sums);
 }
 
 // Operand `index` of a tile's step. A half's codes are every other byte of all eight quads, and are
 // joined as StepWriter joins the activations.
-template <int Bits, int Quads>
+template <class Dot, int Quads>
 OPKILN_ALWAYS_INLINE U32 step_operand(const uint32_t* words, int half, int index) {
   if constexpr (Quads == kQuads) {
-    return operand_of<Bits>(words, index);
+    return operand_of<Dot>(words, index);
   } else {
     constexpr uint32_t kEven = 0x00ff00ffU;
-    const U32 first = Dot<Bits>::quad(words, index / Quads, index % Quads);
-    const U32 second = Dot<Bits>::quad(words, index / Quads, index % Quads + Quads);
+    const U32 first = Dot::quad(words, index / Quads, index % Quads);
+    const U32 second = Dot::quad(words, index / Quads, index % Quads + Quads);
     return half == 0 ? (first & kEven) | (second << 8 & ~kEven)
                      : (first >> 8 & kEven) | (second & ~kEven);
   }
 }
 
 // Unpacks a chunk into the panel's vectors from `first_vector` on.
-template <int Bits, int Quads>
+template <class Dot, int Quads>
 void unpack_chunk(const TileMatrix& weights, const Chunk& chunk, int first_vector,
-                  StepOf<Bits, Quads>* panel) {
-  constexpr int kOperands = Dot<Bits>::kPlanes * Quads;
+                  StepOf<Dot, Quads>* panel) {
+  constexpr int kOperands = Dot::kPlanes * Quads;
   constexpr int kHalves = kQuads / Quads;
   // Copies, which the stores to the panel can't change.
   const uint32_t* tile = chunk.tiles;
   const int group_shift = weights.group_shift;
   const bool has_offsets = weights.has_offsets;
-  const auto minus_zero = static_cast<float>(Dot<Bits>::kCodeBias - weights.zero_point);
+  const auto minus_zero = static_cast<float>(Dot::kCodeBias - weights.zero_point);
   for (int64_t first = 0, steps = chunk.steps; first < steps;
-       first += kHalves, tile += Bits * kTileRows) {
+       first += kHalves, tile += Dot::kBits * kTileRows) {
     OPKILN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       U32 operands[kHalves][kOperands];
       OPKILN_UNROLL
       for (int at = 0; at < kHalves * kOperands; ++at) {
         operands[at % kHalves][at / kHalves] =
-            step_operand<Bits, Quads>(tile + v * kLanes, at % kHalves, at / kHalves);
+            step_operand<Dot, Quads>(tile + v * kLanes, at % kHalves, at / kHalves);
       }
       OPKILN_UNROLL
       for (int at = 0; at < kHalves * kOperands; ++at) {
         panel[first + at % kHalves].operands[at / kHalves][first_vector + v] =
-            PanelDot<Bits>::arranged(operands[at % kHalves], at / kHalves);
+            Dot::Panel::arranged(operands[at % kHalves], at / kHalves);
       }
     }
     for (int64_t step = first; step < first + kHalves; ++step) {
@@ -115,15 +116,15 @@ void unpack_chunk(const TileMatrix& weights, const Chunk& chunk, int first_vecto
   }
 }
 
-template <int Bits, int Quads>
+template <class Dot, int Quads>
 void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid<Int8Step>& x,
                     int64_t first_slot, int64_t slots, float* sums) {
-  StepOf<Bits, Quads> panel[kChunkSteps];
-  constexpr int kPanelTokens = Dot<Bits>::kPanelTokens;
+  StepOf<Dot, Quads> panel[kChunkSteps];
+  constexpr int kPanelTokens = Dot::Panel::kPanelTokens;
   Chunk chunk;
   // The calls share the fetching of the next chunk from each row of tiles.
   constexpr int kRowTiles = kPanelRows / kTileRows;
-  const int step_bytes = kTileBytes<Bits> * Quads / kQuads;
+  const int step_bytes = kTileBytes<Dot::kBits> * Quads / kQuads;
   const int64_t calls = ceil_div(slots, kPanelTokens);
   const auto share =
       static_cast<int>(round_up(ceil_div(step_bytes, std::max<int64_t>(calls / kRowTiles, 1)), 32));
@@ -132,7 +133,7 @@ void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid
     for (int row = 0; row < kPanelRows; row += kTileRows) {
       // Past the last row, any real tile will do.
       weights.load(std::min((first_row + row) / kTileRows, weights.row_tiles() - 1), index, chunk);
-      unpack_chunk<Bits, Quads>(weights, chunk, row / kLanes, panel);
+      unpack_chunk<Dot, Quads>(weights, chunk, row / kLanes, panel);
       next[row / kTileRows] = reinterpret_cast<uintptr_t>(chunk.tiles) + chunk.steps * step_bytes;
     }
     for (int64_t call = 0; call < calls; ++call) {
@@ -141,9 +142,9 @@ void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid
       const Upcoming upcoming{next[call % kRowTiles] + fetched * kChunkSteps,
                               fetched < step_bytes ? share : 0};
       cpu::visit_count<kPanelTokens>(slots - slot, [&](auto tokens) {
-        constexpr int kClass = Dot<Bits>::kClass;
-        const auto kernel = weights.has_offsets ? panel_kernel<kClass, Quads, tokens(), true>
-                                                : panel_kernel<kClass, Quads, tokens(), false>;
+        using Panel = typename Dot::Panel;
+        const auto kernel = weights.has_offsets ? panel_kernel<Panel, Quads, tokens(), true>
+                                                : panel_kernel<Panel, Quads, tokens(), false>;
         kernel(panel, chunk.steps, x.at(index, first_slot + slot), upcoming,
                sums + slot * kPanelRows);
       });
@@ -153,10 +154,12 @@ void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid
 
 }  // namespace
 
-StripKernel* int8_strip_kernel(const TileMatrix& weights) {
-  return visit_bits(weights.bits, [&](auto bits) {
-    return weights.step_shift == 0 ? &multiply_strip<bits(), kQuads>
-                                   : &multiply_strip<bits(), kQuads / 2>;
+StripKernel int8_strip_kernel(const TileMatrix& weights, Isa isa) {
+  return visit_dot(isa, weights.bits, [&](auto dot) {
+    using Dot = decltype(dot);
+    return StripKernel{
+        weights.step_shift == 0 ? &multiply_strip<Dot, kQuads> : &multiply_strip<Dot, kQuads / 2>,
+        Dot::Panel::kPanelTokens};
   });
 }
 

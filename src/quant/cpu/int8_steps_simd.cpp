@@ -1,11 +1,10 @@
 #include "quant/cpu/int8_steps.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cstring>
 #include <functional>
 
-#include "kernels/cpu/transpose.h"
+#include "quant/cpu/block_roundings.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
@@ -13,25 +12,9 @@ namespace {
 using cpu::OPKILN_SIMD::prefetch_for_write;
 using cpu::OPKILN_SIMD::reduce_each;
 
-constexpr int kBlockVectors = kTileColumns / kLanes;
 constexpr int kHalfVectors = kBlockVectors / 2;
 constexpr int kChunkValues = kChunkSteps * kTileColumns;
 
-// A vector for each step of a chunk. A last chunk's spare ones are reduced too, and then ignored.
-struct Partials {
-  I32 lanes[kChunkSteps];
-
-  // With `= {}`, GCC uses a string instruction that waits for every store before it.
-  Partials() {
-    I32 zero = {};
-    simd::pin(zero);
-    OPKILN_UNROLL
-    for (int step = 0; step < kChunkSteps; ++step) lanes[step] = zero;
-  }
-};
-
-// As integers, magnitudes keep their order and NaN is the greatest, so a maximum can't lose it.
-OPKILN_ALWAYS_INLINE I32 magnitude_bits(F32 values) { return bit_cast<I32>(simd::abs(values)); }
 OPKILN_ALWAYS_INLINE float greatest(I32 bits) { return bit_cast<float>(simd::reduce_max(bits)); }
 
 // Quad q holds columns 2q, 2q + 16, 2q + 1 and 2q + 17, which is the two halves interleaved.
@@ -118,39 +101,18 @@ OPKILN_ALWAYS_INLINE I32 unless_padding(I32 values, int64_t column, int64_t colu
 }  // namespace
 
 void StepWriter::round_blocks(int64_t token, int64_t slot) const {
-  // This is block_rounding, with a block in each lane.
-  float scales[kChunkSteps];
-  float inverses[kChunkSteps];
-  Partials peaks;
+  BlockRoundings roundings;
   const auto load = [&](int64_t first, int count, float* values) {
     x.load(token, first, count, values);
-    const int blocks = count / kTileColumns;
-    for (int block = 0; block < blocks; ++block) {
-      const float* own = values + block * kTileColumns;
-      I32 peak = magnitude_bits(simd::load(own));
-      OPKILN_UNROLL
-      for (int v = 1; v < kBlockVectors; ++v) {
-        peak = simd::max(peak, magnitude_bits(simd::load(own + v * kLanes)));
-      }
-      peaks.lanes[block] = peak;
-    }
-    for (int block = 0; block < blocks; block += kLanes) {
-      const auto peak = bit_cast<F32>(
-          reduce_each(peaks.lanes + block, [](I32 a, I32 b) { return simd::max(a, b); }));
-      simd::store(scales + block, peak / 127);
-      simd::store(inverses + block, peak > kSmallestPeak ? 127 / peak : F32{});
-    }
+    roundings.measure(values, count);
   };
   write_slot(*this, slot, load, [&](const float* values, int64_t column, I32* rounded) {
     const int64_t block = (column & (weights.chunk_columns() - 1)) / kTileColumns;
-    // The scale carries a NaN or an infinity to the output. Other values fit int8 unclamped.
-    const bool is_finite = scales[block] <= FLT_MAX;
     OPKILN_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      rounded[v] =
-          is_finite ? simd::round_to_int(simd::load(values + v * kLanes) * inverses[block]) : I32{};
+      rounded[v] = roundings.round(block, simd::load(values + v * kLanes));
     }
-    return scales[block];
+    return roundings.scales[block];
   });
 }
 

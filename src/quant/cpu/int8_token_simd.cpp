@@ -1,10 +1,13 @@
+#include <cstring>
+#include <type_traits>
+
 #include "quant/cpu/dot/dot.h"
 #include "quant/cpu/token_loop.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
-template <int Bits, int Steps>
+template <class Dot, int Steps, class = void>
 struct Int8Dots {
   const Int8Step* x;
 
@@ -12,56 +15,64 @@ struct Int8Dots {
 
   OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      F32 (&dots)[Steps][kTileVectors]) const {
-#if defined(__AVX512VNNI__)
-    if constexpr (Bits <= 4) return multiply_in_place(tile, upcoming, dots);
-#endif
     OPKILN_UNROLL
     for (int step = 0; step < Steps; ++step) {
       I32 sums[1][kTileVectors];
-      Dot<Bits>::template multiply<kQuads, true>(
+      Dot::template multiply<kQuads, true>(
           [&](int index, int v) {
-            return step == 0 ? streamed_operand<Bits>(tile, index, v, upcoming)
-                             : operand_of<Bits>(tile + v * kLanes, index);
+            return step == 0 ? streamed_operand<Dot>(tile, index, v, upcoming)
+                             : operand_of<Dot>(tile + v * kLanes, index);
           },
           x + step, sums);
       OPKILN_UNROLL
       for (int v = 0; v < kTileVectors; ++v) dots[step][v] = simd::to_float(sums[0][v]);
     }
   }
-
-#if defined(__AVX512VNNI__)
-  // The high nibbles are multiplied where they lie, and their sum is shifted down once.
-  OPKILN_ALWAYS_INLINE void multiply_in_place(const uint32_t* tile, const Upcoming& upcoming,
-                                              F32 (&dots)[Steps][kTileVectors]) const {
-    I32 sums[Steps][2] = {};
-    OPKILN_UNROLL
-    for (int step = 0; step < Steps; ++step) sums[step][0] = simd::splat(x[step].start);
-    OPKILN_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      U32 line = unmasked_nibble_line<Bits>(tile, j);
-      if (j < Bits) cpu::OPKILN_SIMD::prefetch_after(line, upcoming(j));
-      OPKILN_UNROLL
-      for (int high = 0; high < 2; ++high) {
-        const U32 codes = line & 0x01010101U * ((1U << Bits) - 1) << 4 * high;
-        OPKILN_UNROLL
-        for (int step = 0; step < Steps; ++step) {
-          sums[step][high] = add_dots(sums[step][high], codes, x[step].quads[j + 4 * high]);
-        }
-      }
-    }
-    OPKILN_UNROLL
-    for (int step = 0; step < Steps; ++step) {
-      dots[step][0] = simd::to_float(sums[step][0] + (sums[step][1] >> 4));
-    }
-  }
-#endif
 };
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__x86_64__)
+// The high nibbles are multiplied where they lie, and their sum is shifted down once.
+template <int Bits, int Steps>
+struct Int8Dots<VnniDot<Bits>, Steps, std::enable_if_t<Bits <= 4>> {
+  const Int8Step* x;
+
+  explicit Int8Dots(const Int8Step* x) : x(x) {}
+
+  OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
+                                     F32 (&dots)[Steps][kTileVectors]) const {
+    OPKILN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      I32 sums[Steps][2] = {};
+      OPKILN_UNROLL
+      for (int step = 0; step < Steps; ++step) sums[step][0] = simd::splat(x[step].start);
+      OPKILN_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        U32 line = unmasked_nibble_line<Bits>(tile + v * kLanes, j);
+        if (j < Bits && j * kTileVectors / 4 == v) {
+          cpu::OPKILN_SIMD::prefetch_after(line, upcoming(j));
+        }
+        OPKILN_UNROLL
+        for (int high = 0; high < 2; ++high) {
+          const U32 codes = line & 0x01010101U * ((1U << Bits) - 1) << 4 * high;
+          OPKILN_UNROLL
+          for (int step = 0; step < Steps; ++step) {
+            sums[step][high] = add_dots(sums[step][high], codes, x[step].quads[j + 4 * high]);
+          }
+        }
+      }
+      OPKILN_UNROLL
+      for (int step = 0; step < Steps; ++step) {
+        dots[step][v] = simd::to_float(sums[step][0] + (sums[step][1] >> 4));
+      }
+    }
+  }
+};
+
 // With the middle bytes of each quad exchanged, each int16 sum belongs to one half of the tile. So
 // one pass serves both steps.
 template <int Bits>
-struct Int8Dots<Bits, 2> {
+struct Int8Dots<MaddubsDot<Bits>, 2> {
+  using Dot = MaddubsDot<Bits>;
   const Int8Step* x;
   int32_t quads[kQuads];
 
@@ -71,14 +82,17 @@ struct Int8Dots<Bits, 2> {
   }
 
   explicit Int8Dots(const Int8Step* x) : x(x) {
-    const I32 both = simd::load(x[0].quads) | simd::load(x[1].quads);
-    simd::store(quads, bit_cast<I32>(part_halves(bit_cast<U32>(both))));
+    const auto load = [](const Int8Step& step) { return simd::load_as<__m256i>(step.quads); };
+    const __m256i order = _mm256_set_epi64x(0x0f0d0e0c0b090a08, 0x0705060403010200,
+                                            0x0f0d0e0c0b090a08, 0x0705060403010200);
+    const __m256i parted = _mm256_shuffle_epi8(load(x[0]) | load(x[1]), order);
+    std::memcpy(quads, &parted, sizeof(quads));
     cpu::keep_in_memory(quads);  // A broadcast from memory is cheaper than one from a register.
   }
 
   OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      F32 (&dots)[2][kTileVectors]) const {
-    constexpr int kRun = Dot<Bits>::kRun;
+    constexpr int kRun = Dot::kRun;
     OPKILN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       uint32_t lines[Bits * kTileRows];
@@ -86,14 +100,13 @@ struct Int8Dots<Bits, 2> {
       for (int at = 0; at < Bits * kTileRows; at += kTileRows) {
         simd::store(lines + at, part_halves(simd::load(tile + at + v * kLanes)));
       }
-      __m256i run = {};
+      I16 run = {};
       I32 sums[2] = {simd::splat(x[0].start), simd::splat(x[1].start)};
       OPKILN_UNROLL
       for (int index = 0; index < kQuads; ++index) {
-        const __m256i products =
-            _mm256_maddubs_epi16(bit_cast<__m256i>(operand_of<Bits>(lines, index)),
-                                 _mm256_set1_epi32(quads[Dot<Bits>::quad_of(index, kQuads)]));
-        run = index % kRun == 0 ? products : _mm256_add_epi16(run, products);
+        const I16 products = multiply_pairs(operand_of<Dot>(lines, index),
+                                            simd::splat(quads[Dot::quad_of(index, kQuads)]));
+        run = index % kRun == 0 ? products : run + products;
         simd::pin(run);
         constexpr int kCount = kTileVectors * kQuads;
         const int done = (v * kQuads + index) * Bits;
@@ -101,7 +114,7 @@ struct Int8Dots<Bits, 2> {
         if ((index + 1) % kRun != 0) continue;
         OPKILN_UNROLL
         for (int half = 0; half < 2; ++half) {
-          sums[half] += bit_cast<I32>(_mm256_madd_epi16(run, _mm256_set1_epi32(1 << 16 * half)));
+          sums[half] += multiply_pairs(run, simd::splat(1 << 16 * half));
         }
       }
       dots[0][v] = simd::to_float(sums[0]);
@@ -111,10 +124,18 @@ struct Int8Dots<Bits, 2> {
 };
 #endif
 
+template <class Family>
+struct DotsOf {
+  template <int Bits, int Steps>
+  using Type = Int8Dots<typename Family::template Of<Bits>, Steps>;
+};
+
 }  // namespace
 
-TokenKernel<Int8Step>* int8_token_kernel(const PackedMatrix& weights) {
-  return token_kernel<Int8Dots, Int8Step>(weights);
+TokenKernel<Int8Step>* int8_token_kernel(const PackedMatrix& weights, Isa isa) {
+  return visit_dot_family(isa, [&](auto family) {
+    return token_kernel<DotsOf<decltype(family)>::template Type, Int8Step>(weights);
+  });
 }
 
 }  // namespace opkiln::quant::OPKILN_SIMD

@@ -12,11 +12,6 @@ namespace {
 using cpu::OPKILN_SIMD::fma_in_order;
 using cpu::OPKILN_SIMD::kPanelWidth;
 
-// Past this, dequantizing once into a panel is cheaper than unpacking for every few tokens.
-int64_t most_streamed_tokens(int bits) {
-  return kLanes == 8 && bits == 4 ? 24 : 2 * kStreamedTokens;
-}
-
 // Each vector of codes costs an extraction and a conversion, then one FMA for each token. The
 // vectors share each broadcast of an activation.
 template <class Format, int Tokens>
@@ -160,7 +155,11 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
   const FloatRows input(x, weights.permutation);
   const FloatRows output(y);
   if (y.numel() == 0) return Status::success();
-  if (input.rows > most_streamed_tokens(weights.bits)) {
+  const auto& most = crossovers(context.isa());
+  if (x.dtype == DType::kBFloat16 && x.numel() != 0 && input.rows > most.bfloat16_before_amx) {
+    return matmul_amx(x, weights, false, bias, y, context, cpu::amx_kernel());
+  }
+  if (input.rows > (weights.bits == 4 ? most.four_bit_float : most.other_float)) {
     return panel_gemm(input, DequantizedPanels(weights), bias, output, context);
   }
 

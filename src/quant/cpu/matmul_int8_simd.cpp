@@ -7,7 +7,6 @@
 #include "quant/cpu/matmul.h"
 #include "quant/cpu/streaming.h"
 #include "quant/cpu/token.h"
-#include "quant/visit_bits.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 namespace {
@@ -15,14 +14,12 @@ namespace {
 // A task's activations stay in L2 from one strip of rows to the next.
 constexpr int64_t kTaskActivationBytes = 600 << 10;
 
-// Past this, unpacking once into a panel is cheaper than unpacking for every few tokens. Nothing
-// was timed on Arm, where panels may also have a faster instruction.
-int64_t most_streamed_tokens(const TileMatrix& weights) {
-  const bool is_quick_to_unpack = kLanes == 8 && (weights.bits & (weights.bits - 1)) == 0;
-  return is_quick_to_unpack && weights.step_shift == 0 ? kMostStreamedSlots : kStreamedTokens;
+int64_t most_streamed_tokens(const TileMatrix& weights, Isa isa) {
+  const bool is_quick = (weights.bits & (weights.bits - 1)) == 0 && weights.step_shift == 0;
+  return is_quick ? crossovers(isa).quick_int8 : crossovers(isa).other_int8;
 }
 
-template <int Bits, int StreamCount>
+template <class Dot, int StreamCount>
 struct PackedSource {
   static constexpr int kVectors = kJoinedVectors;
   static constexpr int kStepQuads = kQuads;
@@ -37,13 +34,13 @@ struct PackedSource {
     std::array<const uint32_t*, kJoinedStreams> tiles{};
     OPKILN_UNROLL
     for (int stream = 0; stream < kJoinedStreams; ++stream) {
-      tiles[stream] = chunks[stream].tiles + (step >> step_shift) * Bits * kTileRows;
+      tiles[stream] = chunks[stream].tiles + (step >> step_shift) * Dot::kBits * kTileRows;
     }
     return [tiles](int index, int v) __attribute__((always_inline)) {
       const uint32_t* tile = tiles[v / kTileVectors];
       const uintptr_t upcoming = reinterpret_cast<uintptr_t>(tile) + kBytesAhead<StreamCount>;
-      return streamed_operand<Bits>(tile, index, v % kTileVectors,
-                                    [=](int64_t line) { return upcoming + line * 64; });
+      return streamed_operand<Dot>(tile, index, v % kTileVectors,
+                                   [=](int64_t line) { return upcoming + line * 64; });
     };
   }
   void scales(int64_t step, F32* values) const {
@@ -54,24 +51,23 @@ struct PackedSource {
   }
 };
 
-template <int Bits, int Tokens>
+template <class Dot, int Tokens>
 __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chunk* chunks,
                                             int streams, const Int8Step* __restrict x,
                                             float* __restrict sums, int64_t pitch) {
-  PackedSource<Bits, streams_for(Tokens)> source{chunks, pitch, weights.step_shift,
-                                                 weights.group_shift};
+  PackedSource<Dot, streams_for(Tokens)> source{chunks, pitch, weights.step_shift,
+                                                weights.group_shift};
   const int steps = chunks->steps;
   const bool has_offsets = weights.has_offsets;
   if constexpr (streams_for(Tokens) == kJoinedStreams) {
-    accumulate<Dot<Bits>, Tokens>(source, 0, steps, has_offsets, x, sums);
+    accumulate<Dot, Tokens>(source, 0, steps, has_offsets, x, sums);
   } else {
     for (int64_t step = 0; step < steps; ++step) {
       source.chunks = chunks;
-      accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x, sums);
+      accumulate<Dot, Tokens>(source, step, step + 1, has_offsets, x, sums);
       if (streams == 1) continue;
       source.chunks = chunks + 1;
-      accumulate<Dot<Bits>, Tokens>(source, step, step + 1, has_offsets, x,
-                                    sums + Tokens * kTileRows);
+      accumulate<Dot, Tokens>(source, step, step + 1, has_offsets, x, sums + Tokens * kTileRows);
     }
   }
 }
@@ -89,8 +85,8 @@ class Int8Product {
         ones_(per_token ? 1 : 0) {}
 
   Status run(Context& context) {
-    return x_.rows + ones_ <= most_streamed_tokens(weights_) ? run_streamed(context)
-                                                             : run_panels(context);
+    return x_.rows + ones_ <= most_streamed_tokens(weights_, context.isa()) ? run_streamed(context)
+                                                                            : run_panels(context);
   }
 
  private:
@@ -101,15 +97,15 @@ class Int8Product {
     const auto finish_rows = [&](float* sums, int64_t first_row) {
       finish<kTileRows>(sums, 0, first_row);
     };
-    if (const auto kernel = block_slots_ == 1 ? int8_token_kernel(weights_) : nullptr) {
+    if (const auto kernel =
+            block_slots_ == 1 ? int8_token_kernel(weights_, context.isa()) : nullptr) {
       stream_token(weights_, grid_, y_, kernel, context, finish_rows);
       return Status::success();
     }
     const auto kernel_for = [&](int64_t slots) {
-      return visit_bits(weights_.bits, [&](auto bits) {
-        constexpr int kBits = bits();
-        return visit_streamed_slots(slots,
-                                    [](auto count) { return &stream_kernel<kBits, count()>; });
+      return visit_dot(context.isa(), weights_.bits, [&](auto dot) {
+        using Dot = decltype(dot);
+        return visit_streamed_slots(slots, [](auto count) { return &stream_kernel<Dot, count()>; });
       });
     };
     stream_weights(weights_, grid_, y_, kernel_for, context, finish_rows);
@@ -117,19 +113,17 @@ class Int8Product {
   }
 
   Status run_panels(Context& context) {
-    const int panel_tokens =
-        visit_bits(weights_.bits, [](auto bits) { return Dot<bits()>::kPanelTokens; });
+    const StripKernel kernel = int8_strip_kernel(weights_, context.isa());
     const int64_t strips = ceil_div(weights_.rows, kPanelRows);
     const int64_t token_bytes = (weights_.steps() + 1) * static_cast<int64_t>(sizeof(Int8Step));
     const int64_t most = std::clamp<int64_t>(kTaskActivationBytes / token_bytes, 96, 384);
     block_slots_ =
-        cpu::tokens_per_task(x_.rows + ones_, most, panel_tokens, strips, context.threads());
+        cpu::tokens_per_task(x_.rows + ones_, most, kernel.tokens, strips, context.threads());
     OPKILN_TRY(round_activations(context, true));
 
     float* workspaces = nullptr;
     const int64_t workspace = cpu::worker_pitch<float>(block_slots_ * kPanelRows);
     OPKILN_TRY(context.scratch(workspaces, workspace * context.threads()));
-    StripKernel* const multiply = int8_strip_kernel(weights_);
     const int64_t strip_bytes = weights_.columns * weights_.bits * kPanelRows / 8;
     const cpu::ShrinkingTasks tasks(blocks() * strips, strip_bytes * block_slots_,
                                     context.threads());
@@ -140,7 +134,7 @@ class Int8Product {
         const int64_t slots = tokens_of(block) + ones_;
         const int64_t first_row = item % strips * kPanelRows;
         std::fill_n(sums, slots * kPanelRows, 0.0F);
-        multiply(weights_, first_row, grid_, block * block_slots_, slots, sums);
+        kernel.multiply(weights_, first_row, grid_, block * block_slots_, slots, sums);
         finish<kPanelRows>(sums, block, first_row);
       }
     });
@@ -152,7 +146,7 @@ class Int8Product {
     OPKILN_TRY(grid_.allocate(context));
     if (ones_ != 0) OPKILN_TRY(context.scratch(roundings_, x_.rows));
     const int code_bias =
-        visit_bits(weights_.bits, [](auto bits) { return Dot<bits()>::kCodeBias; });
+        visit_dot(context.isa(), weights_.bits, [](auto dot) { return decltype(dot)::kCodeBias; });
     const StepWriter writer{x_, weights_, grid_, weights_.zero_point - code_bias, for_panels};
     context.parallel_ranges(x_.rows, 16384 / (x_.columns + 1), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
@@ -206,6 +200,9 @@ class Int8Product {
 Status matmul_int8(const TensorView& x, const PackedMatrix& weights, bool per_token,
                    const std::optional<TensorView>& bias, const TensorView& y, Context& context) {
   if (y.numel() == 0) return Status::success();
+  if (!per_token && x.numel() != 0 && x.rows() > crossovers(context.isa()).int8_before_amx) {
+    return matmul_amx(x, weights, true, bias, y, context, cpu::amx_kernel());
+  }
   return Int8Product(x, weights, per_token, bias, y).run(context);
 }
 

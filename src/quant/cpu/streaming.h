@@ -15,6 +15,7 @@
 namespace opkiln::quant::OPKILN_SIMD {
 
 using cpu::hide_value;
+using cpu::OPKILN_SIMD::crossovers;
 using cpu::OPKILN_SIMD::FloatRows;
 using cpu::OPKILN_SIMD::prefetch;
 using cpu::OPKILN_SIMD::prefetch_address;

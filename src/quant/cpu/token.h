@@ -12,7 +12,7 @@ using TokenKernel = void(const PackedMatrix& weights, const Streams& streams, co
                          float* sums);
 
 // Null if `weights` has another form.
-TokenKernel<Int8Step>* int8_token_kernel(const PackedMatrix& weights);
+TokenKernel<Int8Step>* int8_token_kernel(const PackedMatrix& weights, Isa isa);
 TokenKernel<FloatStep>* float_token_kernel(const PackedMatrix& weights);
 
 // As stream_weights, with one of these kernels.

@@ -54,6 +54,12 @@ OPKILN_ALWAYS_INLINE U32 unmasked_nibble_line(const uint32_t* words, int j) {
     return simd::load(words + j * Width / 4 * kTileRows) >> (j * Width % 4);
   }
 }
+#else
+template <int Width>
+OPKILN_ALWAYS_INLINE U32 unmasked_nibble_line(const uint32_t* words, int j) {
+  if constexpr (Width == 3) return nibble_line<3>(words, j);
+  return simd::load(words + j * Width / 4 * kTileRows) >> (j * Width % 4);
+}
 #endif
 
 // `words` points into the first line of a tile. The two quads of a line share most of the work.

@@ -189,14 +189,14 @@ OPKILN_EXPORT const char* opkiln_torch_limit_isa(const char* name) {
   isa_limit.reset();
   if (name == nullptr) return nullptr;
   Isa level = Isa::kReference;
-  const Status status = core::choose_isa(name, core::detect_isa(), level);
+  const Status status = core::choose_isa(name, core::detect_isas(), level);
   if (status.ok()) isa_limit = level;
   error = status.message();
   return status.ok() ? nullptr : error.c_str();
 }
 
 OPKILN_EXPORT const char* opkiln_active_isa() { return name_of(registry().isa()); }
-OPKILN_EXPORT const char* opkiln_best_isa() { return name_of(core::detect_isa()); }
+OPKILN_EXPORT const char* opkiln_best_isa() { return name_of(core::best_of(core::detect_isas())); }
 }
 
 }  // namespace opkiln::torch_runtime

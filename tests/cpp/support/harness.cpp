@@ -16,6 +16,7 @@
 #include "support/other_device.h"
 
 OPKILN_DECLARE_LIBRARY(sample);
+OPKILN_DECLARE_LIBRARY(amx_stand_in);
 
 namespace opkiln::testing {
 namespace {
@@ -86,7 +87,11 @@ class TestHost final : public core::Host {
 const core::Operator& find_op(const std::string& name) {
   static const auto all = [] {
     std::map<std::string, core::Operator> by_name;
-    for (const detail::OpTable* table : {opkiln_ops_opkiln(), opkiln_ops_sample()}) {
+    std::vector<const detail::OpTable*> tables = {opkiln_ops_opkiln(), opkiln_ops_sample()};
+#if defined(OPKILN_AMX_STAND_IN)
+    tables.push_back(opkiln_ops_amx_stand_in());
+#endif
+    for (const detail::OpTable* table : tables) {
       std::vector<core::Operator> ops;
       const Status status = core::compile_library(*table, ops);
       if (!status.ok()) throw std::logic_error(status.message());
@@ -248,13 +253,13 @@ Result run_on_copies(const std::string& name, Arguments arguments, metal::Encode
 std::vector<Isa> available_isas() {
   std::vector<Isa> isas;
   for (int index = 0; index < kIsaCount; ++index) {
-    if (core::supports(core::detect_isa(), Isa{index})) isas.push_back(Isa{index});
+    if (core::detect_isas()[index]) isas.push_back(Isa{index});
   }
   return isas;
 }
 
 void expect_kernels_match_reference(const std::string& name, const Arguments& arguments,
-                                    double absolute) {
+                                    double absolute, double absolute_with_amx) {
   if (compare_other_device != nullptr) return compare_other_device(name, arguments, absolute);
   const Result reference = run(name, arguments);
   ASSERT_EQ(reference.error, "");
@@ -264,7 +269,8 @@ void expect_kernels_match_reference(const std::string& name, const Arguments& ar
     const Result two = run(name, arguments, isa, 2);
     const Result seven = run(name, arguments, isa, 7);
     for (size_t output = 0; output < reference.outputs.size(); ++output) {
-      expect_close(single[output], reference[output], absolute);
+      expect_close(single[output], reference[output],
+                   isa == Isa::kAmx ? std::max(absolute, absolute_with_amx) : absolute);
       EXPECT_TRUE(two[output].same_bits(single[output])) << "at 2 threads";
       EXPECT_TRUE(seven[output].same_bits(single[output])) << "at 7 threads";
     }

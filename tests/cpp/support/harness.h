@@ -68,7 +68,7 @@ std::vector<Isa> available_isas();
 // Runs the op at each level and at 1, 2 and 7 threads. Each level must give the same bits at every
 // thread count, and differ from the reference by at most `absolute` plus the output's rounding.
 void expect_kernels_match_reference(const std::string& name, const Arguments& arguments,
-                                    double absolute);
+                                    double absolute, double absolute_with_amx = 0);
 
 template <class T>
 T pick(Random& random, std::initializer_list<T> choices) {

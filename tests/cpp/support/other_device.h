@@ -9,7 +9,8 @@
 namespace opkiln::testing {
 
 // If set, expect_kernels_match_reference calls this instead of running the CPU's kernels.
-inline decltype(&expect_kernels_match_reference) compare_other_device = nullptr;
+inline void (*compare_other_device)(const std::string& name, const Arguments& arguments,
+                                    double absolute) = nullptr;
 
 // Runs the Metal kernel, or the reference if `encoder` is null. Mutated arguments are left as they
 // were: the op gets copies, which follow its outputs in the result.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include <cstdint>
 
 #include "support/harness.h"
@@ -12,5 +14,11 @@ Arguments random_weight(Random& random, int64_t rows, int64_t columns, int64_t b
 
 // Symmetric, with float32 scales that are all `scale`.
 Arguments weight_of(const Tensor& codes, int64_t bits, int64_t group_size, double scale);
+
+// What rounding both factors to bfloat16 does to a sum of `depth` of these weights times values up
+// to 1.
+inline double bfloat16_rounding_of(int64_t depth) {
+  return 0x1p-7 * (1 + std::sqrt(static_cast<double>(depth)));
+}
 
 }  // namespace opkiln::testing

@@ -1,52 +1,77 @@
-// The integer dot product of one step. Each instruction set has a file beside this one.
+// The integer dot product of one step. Each instruction has a Dot<Bits> in a file beside this one.
 //
-// Dot<Bits>::quad() unpacks one quad of one of a tile's kPlanes. A step's operands are Quads of
-// them for each plane, in the order of quad_of(). multiply() takes those through
-// operand(index, vector) and gives, for Vectors x Tokens sums, codes . activations, added to the
-// step's start if Starts. A panel is kPanelVectors wide, holds operands as PanelDot<Bits> arranges
-// them, and is multiplied by kPanelTokens at a time. Widths of one kClass share its kernel.
+// Dot::quad() unpacks one quad of one of a tile's kPlanes. A step's operands are Quads of them for
+// each plane, in the order of quad_of(). multiply() takes those through operand(index, vector) and
+// gives, for Vectors x Tokens sums, codes . activations, added to the step's start if Starts. Each
+// sum takes kSumRegisters while it is made.
+//
+// Dot::Panel multiplies unpacked operands, and several widths share it. A panel holds operands as
+// its arranged() gives them, and is multiplied by its kPanelTokens at a time.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/cpu/in_order.h"
+#include "opkiln/isa.h"
+#include "quant/visit_bits.h"
 
-#if defined(__AVX512VNNI__)
-#include "quant/cpu/dot/avx512.h"
-#elif defined(__AVX2__)
-#include "quant/cpu/dot/avx2.h"
-#elif defined(__ARM_FEATURE_MATMUL_INT8)
-#include "quant/cpu/dot/i8mm.h"
+#if defined(__x86_64__)
+#include "quant/cpu/dot/maddubs.h"
+#include "quant/cpu/dot/vnni.h"
 #else
 #include "quant/cpu/dot/neon.h"
+#endif
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#include "quant/cpu/dot/i8mm.h"
 #endif
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-#if !defined(__ARM_FEATURE_MATMUL_INT8)
-template <int Bits>
-struct PanelDot : Dot<Bits> {
-  static OPKILN_ALWAYS_INLINE U32 arranged(const U32* operands, int index) {
-    return operands[index];
-  }
+// An instruction's Dots, as a value.
+template <template <int> class Dot>
+struct DotFamily {
+  template <int Bits>
+  using Of = Dot<Bits>;
 };
+
+// Calls `body` with the DotFamily of the best instruction that `isa` has.
+template <class Body>
+auto visit_dot_family([[maybe_unused]] Isa isa, const Body& body) {
+#if defined(__x86_64__)
+  return isa == level_of(isa) ? body(DotFamily<MaddubsDot>{}) : body(DotFamily<VnniDot>{});
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+  return body(DotFamily<I8mmDot>{});
+#else
+  return body(DotFamily<NeonDot>{});
 #endif
+}
+
+// The same, with its Dot for one width.
+template <class Body>
+auto visit_dot(Isa isa, int bits, const Body& body) {
+  return visit_dot_family(isa, [&](auto family) {
+    using Family = decltype(family);
+    return visit_bits(bits, [&](auto width) {
+      return body(typename Family::template Of<decltype(width)::value>{});
+    });
+  });
+}
 
 // Operand `index` of a step that covers a whole tile.
-template <int Bits>
+template <class Dot>
 OPKILN_ALWAYS_INLINE U32 operand_of(const uint32_t* words, int index) {
-  return Dot<Bits>::quad(words, index / kQuads, Dot<Bits>::quad_of(index % kQuads, kQuads));
+  return Dot::quad(words, index / kQuads, Dot::quad_of(index % kQuads, kQuads));
 }
 
 // The same, for operands that between them prefetch a tile's worth of lines, at an even pace.
 // upcoming(line) gives each one's address.
-template <int Bits, class Upcoming>
+template <class Dot, class Upcoming>
 OPKILN_ALWAYS_INLINE U32 streamed_operand(const uint32_t* tile, int index, int v,
                                           const Upcoming& upcoming) {
-  constexpr int kCount = Dot<Bits>::kPlanes * kQuads;
-  U32 operand = operand_of<Bits>(tile + v * kLanes, index);
-  if (v == 0 && index * Bits % kCount < Bits) {
-    cpu::OPKILN_SIMD::prefetch_after(operand, upcoming(index * Bits / kCount));
+  constexpr int kCount = Dot::kPlanes * kQuads;
+  U32 operand = operand_of<Dot>(tile + v * kLanes, index);
+  if (v == 0 && index * Dot::kBits % kCount < Dot::kBits) {
+    cpu::OPKILN_SIMD::prefetch_after(operand, upcoming(index * Dot::kBits / kCount));
   }
   return operand;
 }

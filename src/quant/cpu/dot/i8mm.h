@@ -1,4 +1,4 @@
-// PanelDot with Arm's i8mm. dot.h describes it.
+// The dot product with Arm's i8mm. dot.h describes it.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,7 @@ namespace opkiln::quant::OPKILN_SIMD {
 
 // smmla multiplies two tokens by two rows, eight columns deep: twice the work of an sdot. The
 // panel holds pairs of quads already zipped: rows 0 and 1 in an even operand, 2 and 3 in the next.
-template <int Bits>
-struct PanelDot : Dot<Bits> {
+struct I8mmPanel : NeonDot<7> {
   static OPKILN_ALWAYS_INLINE U32 arranged(const U32* operands, int index) {
     const U32 even = operands[index & ~1];
     const U32 odd = operands[index | 1];
@@ -52,6 +51,11 @@ struct PanelDot : Dot<Bits> {
       }
     }
   }
+};
+
+template <int Bits>
+struct I8mmDot : NeonDot<Bits> {
+  using Panel = I8mmPanel;
 };
 
 }  // namespace opkiln::quant::OPKILN_SIMD

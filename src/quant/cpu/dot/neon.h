@@ -1,4 +1,4 @@
-// Dot with NEON dotprod. dot.h describes it.
+// The dot product with NEON dotprod. dot.h describes it.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +8,15 @@
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-inline constexpr int kPanelVectors = 4;
-
 // sdot multiplies signed bytes, so 8-bit codes have 128 taken off.
 template <int Bits>
-struct Dot {
-  static constexpr int kClass = 7;
+struct NeonDot {
+  static constexpr int kBits = Bits;
   static constexpr int kPlanes = 1;
   static constexpr int kCodeBias = Bits == 8 ? 128 : 0;
+  static constexpr int kSumRegisters = 1;
   static constexpr int kPanelTokens = 4;
+  using Panel = NeonDot<7>;
 
   static constexpr int quad_of(int index, int /*quads*/) { return index; }
 
@@ -28,6 +28,9 @@ struct Dot {
     } else {
       return unpack_quad<Bits>(words, index) ^ (0x01010101U * kCodeBias);
     }
+  }
+  static OPKILN_ALWAYS_INLINE U32 arranged(const U32* operands, int index) {
+    return operands[index];
   }
 
   template <int Quads, bool Starts, int Tokens, int Vectors, class Operand>

@@ -1,4 +1,4 @@
-// Dot with AVX-512 VNNI. dot.h describes it.
+// The dot product with AVX-512 VNNI or AVX-VNNI. dot.h describes it.
 #pragma once
 
 #include <algorithm>
@@ -9,26 +9,44 @@
 
 namespace opkiln::quant::OPKILN_SIMD {
 
-inline constexpr int kPanelVectors = 3;
-
-// As an intrinsic, GCC 12 copies the sum to another register and back around each use.
+// Assembly needs no compiler flag, so the rest of the level runs on processors without VNNI.
+// With the intrinsic, GCC 12 also copies the sum to another register and back around each use.
+#if defined(__AVX512F__)
+OPKILN_ALWAYS_INLINE I32 add_dots(I32 sum, U32 codes, I32 quads) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(quads));
+  return sum;
+}
 OPKILN_ALWAYS_INLINE I32 add_dots(I32 sum, U32 codes, const int32_t& quad) {
   asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(quad));
   return sum;
 }
+#else
+OPKILN_ALWAYS_INLINE I32 add_dots(I32 sum, U32 codes, I32 quads) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(quads));
+  return sum;
+}
+OPKILN_ALWAYS_INLINE I32 add_dots(I32 sum, U32 codes, const int32_t& quad) {
+  return add_dots(sum, codes, simd::splat(quad));
+}
+#endif
 
 template <int Bits>
-struct Dot {
-  static constexpr int kClass = 8;
+struct VnniDot {
+  static constexpr int kBits = Bits;
   static constexpr int kPlanes = 1;
   static constexpr int kCodeBias = 0;
-  // 12 integer and 12 float sums stay in registers.
-  static constexpr int kPanelTokens = 4;
+  static constexpr int kSumRegisters = 1;
+  // An instruction takes five cycles and two start in each, so it needs ten sums.
+  static constexpr int kPanelTokens = kLanes == 16 ? 4 : 5;
+  using Panel = VnniDot<8>;
 
   static constexpr int quad_of(int index, int /*quads*/) { return index; }
 
   static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int /*plane*/, int index) {
     return unpack_quad<Bits>(words, index);
+  }
+  static OPKILN_ALWAYS_INLINE U32 arranged(const U32* operands, int index) {
+    return operands[index];
   }
 
   template <int Quads, bool Starts, int Tokens, int Vectors, class Operand>
@@ -53,7 +71,7 @@ struct Dot {
           if constexpr (Vectors == 1) {
             sums[t][v] = add_dots(sums[t][v], codes[v], step.quads[quad]);
           } else {
-            asm("vpdpbusd %2, %1, %0" : "+v"(sums[t][v]) : "v"(codes[v]), "v"(values));
+            sums[t][v] = add_dots(sums[t][v], codes[v], values);
           }
         }
       }
