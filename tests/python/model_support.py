@@ -64,6 +64,7 @@ def decoder_of(source, **options):
 
 def worst_error(decoder, twin, prompt=270, steps=64):
     """Over a prefill, which takes two calls by default, and decode steps."""
+    decoder.max_tokens = min(decoder.max_tokens, 256)
     tokens = torch.randint(twin.config.vocab_size, (prompt + steps,))
     with torch.no_grad():
         expected = twin(tokens[None]).logits[0, prompt - 1 :]

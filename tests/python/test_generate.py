@@ -86,7 +86,7 @@ def generate(request, folder):
     [
         [PROMPT],
         ["--prompt", PROMPT, "--raw", "--temperature", 2, "--seed", 1],
-        ["--tokens", ",".join(map(str, range(300))), "--top-p", 0.8, "--seed", 2**32 - 1],
+        ["--tokens", ",".join(map(str, range(520))), "--top-p", 0.8, "--seed", 2**32 - 1],
     ],
     ids=["greedy", "temperature", "top-p after a prompt of two calls"],
 )

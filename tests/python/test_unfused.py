@@ -21,6 +21,7 @@ KINDS = {
     "dynamic RoPE": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     "partial RoPE": ("gpt_neox", {}),
     "learned positions": ("opt", {"ffn_dim": 160, "word_embed_proj_dim": 128}),
+    "positions from the padding": ("roberta", {"is_decoder": True}),
     "ALiBi": ("bloom", {}),
     "chunked attention": (
         "llama4_text",
@@ -39,9 +40,10 @@ def test_pieces_give_the_logits_of_the_whole_text(name):
     assert worst_error(decoder, model, steps=4) < 1e-4
 
 
-def longrope_model():
+def longrope_model(layers=2):
     sizes = {"max_position_embeddings": 1200, "original_max_position_embeddings": SWITCH}
-    return with_twin(tiny_model("phi3", rope_parameters=LONGROPE, **sizes, **SMALL_IDS))[0]
+    sizes |= SMALL_IDS | {"num_hidden_layers": layers}
+    return with_twin(tiny_model("phi3", rope_parameters=LONGROPE, **sizes))[0]
 
 
 def test_longrope_computes_the_whole_text_again_on_crossing_the_original_context():
@@ -56,9 +58,17 @@ def test_longrope_computes_the_whole_text_again_on_crossing_the_original_context
         assert done.cached_tokens >= SWITCH - 3 if length > SWITCH else done.cached_tokens == 0
 
 
+def test_a_longrope_that_never_switches_is_fused():
+    rope = LONGROPE | {"short_factor": [4.0] * 16}
+    model, twin = with_twin(tiny_model("llama", rope_parameters=rope, max_position_embeddings=1200))
+    decoder = decoder_of(model)
+    assert decoder.why_not_fused is None
+    assert worst_error(decoder, twin) < 3e-3
+
+
 @needs_executorch
 def test_a_program_holds_the_longrope_factors_of_its_context(tmp_path):
-    model, tokens = longrope_model(), torch.randint(203, (SWITCH + 1,))
+    model, tokens = longrope_model(layers=1), torch.randint(203, (SWITCH + 1,))
     with pytest.warns(UserWarning, match=f"long factors at every length.* over {SWITCH}"):
         opkiln.LanguageModel(model, context=400).export(tmp_path / "long.pte")
     found = opkiln.LanguageModel(tmp_path / "long.pte").logits(tokens[:5])
@@ -70,12 +80,20 @@ def test_a_program_holds_the_longrope_factors_of_its_context(tmp_path):
     [
         ("llama3", {"is_causal": False}),
         ("gpt_neox", {"is_causal": False}),
+        ("bert", {"is_decoder": False}),
         ("gemma3", {"use_bidirectional_attention": True}),
     ],
 )
 def test_a_model_whose_tokens_see_later_ones_is_refused(family, settings):
     with pytest.raises(ValueError, match=f"{next(iter(settings))}.* see later ones"):
         opkiln.LanguageModel(tiny_model(family, **settings))
+
+
+def test_a_model_that_differs_in_pieces_is_refused():
+    model = tiny_model("gpt_neox")
+    model.gpt_neox.final_layer_norm.register_forward_hook(lambda _, __, y: y.cumsum(1))
+    with pytest.raises(ValueError, match="other logits for a text in pieces"):
+        opkiln.LanguageModel(model)
 
 
 @needs_executorch

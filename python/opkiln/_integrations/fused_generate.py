@@ -5,10 +5,11 @@ see a copy of the model whose ``forward`` is a step of the decoder.
 """
 
 import copy
+import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -82,6 +83,11 @@ class FusedGenerate:
         twin = object.__new__(type(self._model))
         vars(twin).update(vars(self._model), forward=forward)
         del twin.generate
+        # Every step asks for the device, which is found by a walk to the first parameter.
+        parameters = list(self._model.parameters())
+        twin.parameters = lambda: iter(parameters)
+        # Every step asks for the device, which is found by a walk to the first parameter.
+        twin.parameters = functools.partial(_each_of, list(self._model.parameters()))
         try:
             result = twin.generate(*args, **kwargs)
             is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
@@ -135,16 +141,15 @@ def _fingerprint(model: Any) -> list[Any]:
         hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
         own = vars(module)
         parts += [id(module), type(module), hooks, "forward" in own, own.get("activations")]
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
+    parameters, device = list(model.parameters()), model.device
+    for tensor in itertools.chain(parameters, model.buffers()):
         parts += [
             tensor.data_ptr(),
             0 if tensor.is_inference() else torch_internals.version_of(tensor),
         ]
     # A decoder holds copies of some gains and biases, and a write through .data has no version.
-    vectors = [
-        it.detach() for it in model.parameters() if it.dim() == 1 and it.device == model.device
-    ]
-    if vectors and model.device.type != "meta":
+    vectors = [it.detach() for it in parameters if it.dim() == 1 and it.device == device]
+    if vectors and device.type != "meta":
         parts.append(torch.cat(vectors).view(torch.uint8).cpu().numpy().tobytes())
     return parts
 

@@ -13,7 +13,8 @@ from opkiln._models.spec import NotFusable
 def context_limit(model: Any) -> int:
     """The most positions that the model was made for."""
     config = model.config.get_text_config(decoder=True)
-    return min(getattr(config, "max_position_embeddings", None) or MAX_CONTEXT, MAX_CONTEXT)
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    return limit if 0 < limit < MAX_CONTEXT else MAX_CONTEXT
 
 
 def why_not_causal(model: Any) -> str | None:

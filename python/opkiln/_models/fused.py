@@ -16,7 +16,7 @@ from opkiln._ops import ops
 from opkiln._ops.calls import call
 
 # More would take memory for activations and gain no speed. A GPU needs many to hide launches.
-MAX_TOKENS = {"cpu": 256, "cuda": 2048}
+MAX_TOKENS = {"cpu": 512, "cuda": 2048}
 _MAX_ROWS = 64
 
 

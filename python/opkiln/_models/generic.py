@@ -8,12 +8,14 @@ import torch
 from torch import nn
 from transformers import cache_utils
 
-from opkiln._models.decoder import Cache, Decoder
+from opkiln._models.decoder import Batch, Cache, Decoder
 from opkiln._models.rope_tables import install_rope_tables
 from opkiln._ops import torch_internals
 
 # A program plans its memory for the longest call, and attention's scores grow with it.
 _MAX_TOKENS = 256
+# Far above what rounding does to the logits of a deep model, even with int8 activations.
+_MOST_DIFFERENCE = 0.2
 _KEY_VALUE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
@@ -55,8 +57,13 @@ class GenericDecoder(Decoder):
         self.why_not_fused = why_not_fused
         self.model = model.eval()
         self._accepted = set(inspect.signature(model.forward).parameters)
+        # RoBERTa and its kin count from their padding's id, and do that themselves.
+        if any(hasattr(it, "create_position_ids_from_input_ids") for it in model.modules()):
+            self._accepted.discard("position_ids")
         self._rope_tables, self.rope_switch = install_rope_tables(model)
         self._layers = self._probe(1)
+        if reason := self._why_not_in_pieces():
+            raise ValueError(f"can't generate with {type(model).__name__}: {reason}")
 
     def as_module(self, context: int) -> nn.Module:
         """For export: ``forward`` of ``[1, T]`` tokens and a position, with a cache in buffers."""
@@ -100,6 +107,32 @@ class GenericDecoder(Decoder):
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
         arguments["cache" if "cache" in self._accepted else "past_key_values"] = cache
         return self.model(input_ids=tokens, use_cache=True, **arguments).logits[0]
+
+    @torch.no_grad()
+    def _why_not_in_pieces(self) -> str | None:
+        """A model may count positions or mask in a way of its own, so a few tokens are tried."""
+        tokens = [(5 + 7 * at) % self.vocabulary_size for at in range(min(6, self.context))]
+        self._rotate_for(len(tokens))
+
+        def whole(ids: list[int]) -> torch.Tensor:
+            text = torch.tensor([ids], device=self.model.device)
+            return self.model(input_ids=text, use_cache=False).logits[0].float()
+
+        expected = whole(tokens)
+        if not getattr(self.model.config, "is_decoder", True):  # Many decoders leave it False.
+            first = whole(tokens[:1] * len(tokens))[0]
+            if (first - expected[0]).norm() > 1e-5 * first.norm():
+                return "its config has is_decoder: false, so its tokens see later ones"
+        caches, half = [Cache()], len(tokens) // 2
+        try:
+            self.step(Batch.of(tokens, 0), caches)  # Going back also shows any state of its own.
+            found = self.step(Batch.of(tokens[half:], half, len(tokens) - half), caches)
+        except (AssertionError, IndexError, RuntimeError) as error:
+            return f"it can't take a text in pieces ({error})"
+        errors = (found - expected[half:]).norm(dim=1) / expected[half:].norm(dim=1)
+        if errors.median() > _MOST_DIFFERENCE:
+            return "it gives other logits for a text in pieces than for the whole"
+        return None
 
     def _probe(self, length: int) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
         """Runs one token of a text of ``length``, to see which layers keep keys and values."""

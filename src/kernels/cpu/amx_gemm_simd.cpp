@@ -47,14 +47,16 @@ class Product {
   }
 
  private:
-  // The largest tasks that give each thread as many. Each cut of the tokens makes the weights once
-  // more, so the outputs are cut first.
+  // The largest tasks that give each thread as many, and at least two, since threads that share a
+  // core's tiles fall behind. Each cut of the tokens makes the weights once more, so the outputs
+  // are cut first.
   void cut_into_tasks(int threads) {
     const int64_t strips = ceil_div(y_.columns, kAmxStrip);
     const int64_t down = std::max(ceil_div(x_.rows, kMostTaskTokens),
                                   std::min(threads / strips, x_.rows / (2 * kAmxBlock)));
     task_tokens_ = round_up(ceil_div(x_.rows, down), kAmxBlock);
-    const int64_t tasks = round_up(down * ceil_div(y_.columns, kMostTaskOutputs), threads);
+    const int64_t tasks =
+        round_up(down * ceil_div(y_.columns, kMostTaskOutputs), 2 * int64_t{threads});
     task_outputs_ = ceil_div(strips, tasks / down) * kAmxStrip;
   }
 

@@ -29,7 +29,10 @@ def norm(module: Any) -> Norm:
 def rotation(rotary: Any, layer_type: str | None = None) -> Rotation:
     prefix = f"{layer_type}_" if layer_type else ""
     kind = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
-    if kind not in _ROPE_TYPES:
+    own = rotary.config.rope_parameters[layer_type] if layer_type else rotary.config.rope_parameters
+    # A GGUF's factors for each frequency become a LongRoPE that never switches.
+    is_fixed = kind == "longrope" and own["short_factor"] == own["long_factor"]
+    if kind not in _ROPE_TYPES and not is_fixed:
         raise NotFusable(f"its RoPE is of the type {kind!r}")
     frequencies = held = getattr(rotary, f"{prefix}inv_freq")
     if held.dtype != torch.float32:  # Casting a model rounds them too.
