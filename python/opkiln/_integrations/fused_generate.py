@@ -5,11 +5,10 @@ see a copy of the model whose ``forward`` is a step of the decoder.
 """
 
 import copy
-import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,8 +85,6 @@ class FusedGenerate:
         # Every step asks for the device, which is found by a walk to the first parameter.
         parameters = list(self._model.parameters())
         twin.parameters = lambda: iter(parameters)
-        # Every step asks for the device, which is found by a walk to the first parameter.
-        twin.parameters = functools.partial(_each_of, list(self._model.parameters()))
         try:
             result = twin.generate(*args, **kwargs)
             is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
