@@ -19,10 +19,10 @@ from opkiln._quant.layers import QuantizedEmbedding as QuantizedEmbedding
 from opkiln._quant.layers import QuantizedLinear as QuantizedLinear
 from opkiln._quant.model import LayerReport as LayerReport
 from opkiln._quant.model import Report as Report
-from opkiln._quant.model import quantize_ as quantize_
 from opkiln._quant.parallel import tensor_parallel_ as tensor_parallel_
 from opkiln._quant.weight import PackedWeight as PackedWeight
 from opkiln._quant.weight import pack_weight as pack_weight
 from opkiln._quant.weight import quantize_weight as quantize_weight
+from opkiln._quantizing import quantize_ as quantize_
 from opkiln._text.generation import Generation as Generation
 from opkiln._text.language_model import LanguageModel as LanguageModel

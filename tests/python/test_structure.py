@@ -19,6 +19,7 @@ LAYERS = [
     {"_graph", "_kit", "_quant", "vision"},
     {"_checkpoints", "_executorch", "_models", "_modules", "_quantize"},
     {"_testing", "_text", "passes"},
+    {"_quantizing"},
     {"_integrations", "testing"},
     {"_public"},
     {"opkiln"},

@@ -4,3 +4,5 @@ ACTIVATIONS = ("float", "int8", "int8_per_token")
 EXPORT_CONTEXT = 2048  # By default, since a .pte plans its whole cache.
 MAX_CONTEXT = 2**20
 MAX_SEED = 2**32 - 1
+MIN_CALIBRATION_TOKENS = 128
+MAX_CALIBRATION_TOKENS = 2**18

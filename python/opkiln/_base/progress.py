@@ -1,8 +1,16 @@
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from tqdm.auto import tqdm
+
+_Item = TypeVar("_Item")
+
+
+def steps(items: Iterable[_Item], description: str, unit: str) -> Iterable[_Item]:
+    """``items``, with a progress bar on a terminal if they take long."""
+    return tqdm(items, desc=description, unit=unit, delay=1, leave=False, disable=None)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Builds a transformers model from a checkpoint's contents, one layer at a time."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from opkiln._checkpoints.placing import place
 from opkiln._checkpoints.skeleton import Skeleton
 from opkiln._quant.adapted import attach_updates
 from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.calibrate.model import quantize_model
 from opkiln._quant.convert import is_conv1d, is_matrix_layer, obstacle_to
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, restore_float
-from opkiln._quant.model import Report, plan_jobs, quantize_layers
+from opkiln._quant.model import Report, plan_jobs
 from opkiln._quant.rules import Policy, Scheme
 
 
@@ -80,11 +82,12 @@ def _fill(
     for adapter in adapters:  # Each must find the ones before it merged.
         updates = apply_adapter(adapter, model, weights, merges or adapter is not adapters[-1])
     install_layers(model, _quantized_layers(model, weights), path)
-    report = None
-    if policy is not None:
+    report, complete = None, functools.partial(_fill_float_layers, model, weights)
+    if policy is None:
+        complete()
+    else:
         readers = {module: it.read for module, it in weights.items() if not isinstance(it, Layer)}
-        report = quantize_layers(model, policy, readers.get)
-    _fill_float_layers(model, weights)
+        report = quantize_model(model, policy, readers.get, complete, may_smooth=not updates)
     attach_updates(model, updates)
     return report
 

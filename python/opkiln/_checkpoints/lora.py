@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from opkiln._checkpoints.formats.peft_lora import Change, take_change
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
 from opkiln._quant.adapted import Update
+from opkiln._quant.calibrate.settings import SMOOTHED_SETTING
 from opkiln._quant.convert import is_conv1d, is_matrix_layer, matrix_shape
 from opkiln._quant.functional import embedding
 from opkiln._quant.model import Reader
@@ -36,6 +38,12 @@ def apply_adapter(
     }
     if not shards.tensors:
         raise CheckpointError(shards.path, "the adapter holds no tensors")
+    if getattr(model.config, SMOOTHED_SETTING, False):
+        warnings.warn(
+            "calibration rescaled this model's layers, so an adapter fits only if it was trained "
+            "on them; give any other to the command that calibrates the float model",
+            stacklevel=2,
+        )
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
 
     def layer(name: str) -> Any:

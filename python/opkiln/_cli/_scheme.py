@@ -4,11 +4,15 @@ import argparse
 from typing import Any
 
 _SETTINGS = ("bits", "group_size", "activations", "symmetric", "rules")
+_CALIBRATION = ("calibration", "size_mb", "calibration_tokens")
 
 
 def scheme_of(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments of ``quantize_`` that the user set."""
-    scheme = {name: getattr(options, name) for name in _SETTINGS if hasattr(options, name)}
+    names = (*_SETTINGS, *_CALIBRATION)
+    scheme = {name: getattr(options, name) for name in names if hasattr(options, name)}
+    if hasattr(options, "calibration_seed"):  # --seed is the sampler's.
+        scheme["seed"] = options.calibration_seed
     if "rules" in scheme:
         scheme["rules"] = {}
         for pattern, settings in options.rules:

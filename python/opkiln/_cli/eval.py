@@ -1,4 +1,5 @@
 import argparse
+import functools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -34,8 +35,13 @@ def _policies(options: argparse.Namespace) -> dict[str, Policy]:
     scheme = scheme_of(options)
     if options.compare and scheme.keys() <= {"activations"}:
         return {}
-    widths = scheme.pop("bits", [Scheme.bits])
-    return {f"{bits} bit{'s' * (bits > 1)}": Policy.of(bits=bits, **scheme) for bits in widths}
+    sizes = scheme.pop("size_mb", [])
+    widths = scheme.pop("bits", [] if sizes else [Scheme.bits])
+    if sizes:  # Then the widths are calibrated too, to compare like with like.
+        scheme.setdefault("calibration", "self")
+    note = ", calibrated" * ("calibration" in scheme)
+    policies = {f"{it} bit{'s' * (it > 1)}{note}": Policy.of(bits=it, **scheme) for it in widths}
+    return policies | {f"{it:g} MB budget": Policy.of(size_mb=it, **scheme) for it in sizes}
 
 
 def _read_text(path: Path, most_characters: int) -> str:
@@ -96,6 +102,7 @@ def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterat
         plan_jobs(model, policy)  # A mistyped rule shows now, and not after the float pass.
     windows, vocabulary = _read_windows(options, text, contents, model), _vocabulary(model)
     check_room(windows, vocabulary)
+    find_tokenizer = functools.partial(codec_of_checkpoint, contents)
 
     def row(name: str, size: int, score: Score) -> Row:
         return {"name": name, "bytes": size, **score._asdict(), "tokens": reference.tokens}
@@ -116,7 +123,7 @@ def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterat
         del model
         yield row("float", size, reference.own_score)
         for name, policy in policies.items():
-            yield scored(name, contents, policy)
+            yield scored(name, contents, policy.using(find_tokenizer, device))
         for name, path in zip(options.compare, checkpoints, strict=True):
             yield scored(name, open_contents(path, scheme_of(options).get("activations")))
 

@@ -2,7 +2,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from opkiln._base.files import check_writable
+from opkiln._base.files import check_not_input, check_writable
 from opkiln._base.progress import working_on
 from opkiln._checkpoints.destination import check_spares_sources
 from opkiln._checkpoints.source import locate_inputs
@@ -13,6 +13,8 @@ from opkiln._ops import native
 def run(options: argparse.Namespace) -> None:
     native.executorch_adapter()
     check_writable(options.output)
+    if isinstance(text := getattr(options, "calibration", None), Path):
+        check_not_input(options.output, [text], "the calibration text")
     if Path(options.model).expanduser().exists():  # The export itself checks a hub id's files.
         check_spares_sources(options.output, locate_inputs(options.model, options.adapter))
     model = open_language_model(options)

@@ -5,18 +5,21 @@ from opkiln._checkpoints.destination import check_destination
 from opkiln._checkpoints.loading import build_model, open_to_quantize
 from opkiln._checkpoints.saving import write_model
 from opkiln._checkpoints.source import locate_inputs
-from opkiln._cli._common import apply_threads
+from opkiln._cli._common import apply_threads, find_device
 from opkiln._cli._scheme import scheme_of
+from opkiln._text.codecs import codec_of_checkpoint
 
 
 def run(options: argparse.Namespace) -> None:
     apply_threads(options)
+    device = find_device(options.device)
     output = options.output.expanduser()
     check_destination(output)  # Before a download.
     inputs = locate_inputs(options.model, options.adapter)
     check_destination(output, inputs)
     contents, policy = open_to_quantize(inputs[0], scheme_of(options), options.adapter)
     contents.tokenizer_files = dict(contents.tokenizer_files)  # A GGUF's may be refused.
+    policy = policy and policy.using(lambda: codec_of_checkpoint(contents), device)
     model, report = build_model(contents, None, policy)
     if report is not None:
         print(report if options.report else report.summary(), file=sys.stderr)

@@ -7,8 +7,8 @@ from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization.transform_module import register_quantize_module_handler
 
-from opkiln._quant.model import quantize_
 from opkiln._quant.rules import Scheme
+from opkiln._quantizing import quantize_
 
 
 @dataclasses.dataclass(frozen=True)

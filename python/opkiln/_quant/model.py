@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from opkiln._base import checks
 from opkiln._quant.convert import convert_layer, is_conv1d, needed_in_float, obstacle_to
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, WeightStore
-from opkiln._quant.rules import Policy, Rules, Scheme
+from opkiln._quant.rules import Policy, Scheme
 from opkiln._quant.weight import PackedWeight, quantize_rows
 
 # Supplies rows of a weight that is still on disk.
@@ -112,7 +112,7 @@ def quantize_layer(
     return packed.to(weight.device)
 
 
-def _describe(module: nn.Module, plan: Scheme | str) -> str:
+def describe(module: nn.Module, plan: Scheme | str) -> str:
     if isinstance(plan, str):
         return f"left: {plan}"
     groups = "one group a row" if plan.group_size is None else f"groups of {plan.group_size}"
@@ -126,36 +126,6 @@ def _held_bytes(module: nn.Module, read: Reader | None) -> int:
     if isinstance(module, QuantizedLinear | QuantizedEmbedding):
         return module.packed.weight().nbytes
     return sum(tensor.nbytes for tensor in _matrices(module))
-
-
-def quantize_(
-    model: nn.Module,
-    bits: int = 4,
-    group_size: int | None = 32,
-    activations: str = "int8",
-    symmetric: bool = True,
-    rules: Rules | None = None,
-) -> Report:
-    """Quantizes every Linear and Embedding layer of ``model`` in place.
-
-    Tied layers keep sharing one weight. The output layer of a transformers model, and an embedding
-    tied to it, get at least 6 bits unless a rule names them. A bad argument or weight is refused
-    before any layer changes.
-
-    Args:
-        model: any module, a lone ``nn.Linear`` too.
-        bits, group_size, symmetric: as for :func:`quantize_weight`.
-        activations: as for :func:`linear`.
-        rules: maps a pattern to the settings that differ for its layers, or to None to leave them:
-            ``{"down_proj": {"bits": 6}, "layers.0.*": None}``. A pattern has shell wildcards and
-            matches a layer's whole name or its last parts. The first match wins.
-
-    Returns:
-        What each layer became, or why it was left.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return quantize_layers(model, Policy(Scheme(bits, group_size, activations, symmetric), rules))
 
 
 def quantize_layers(
@@ -174,7 +144,7 @@ def quantize_layers(
     counted = set()
     for job in tqdm(jobs, desc="Quantizing", unit="layer", delay=1, leave=False, disable=None):
         first = job.modules[0]
-        described = [(type(module).__name__, _describe(module, job.plan)) for module in job.modules]
+        described = [(type(module).__name__, describe(module, job.plan)) for module in job.modules]
         read = reader_of(first)
         holder = first.packed if isinstance(first, QuantizedLinear | QuantizedEmbedding) else first
         before = after = 0 if holder in counted else _held_bytes(first, read)

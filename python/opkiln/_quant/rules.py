@@ -1,11 +1,13 @@
 """Decides each layer's scheme from the arguments of ``quantize_``."""
 
+import copy
 import dataclasses
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from opkiln._base import checks
+from opkiln._quant.calibrate.settings import Calibration, TextEncoder
 
 Rules = Mapping[str, Mapping[str, Any] | None]
 
@@ -29,18 +31,57 @@ class Scheme:
 
 
 class Policy:
+    calibration: Calibration | None = None
+
     def __init__(self, default: Scheme, rules: Rules | None) -> None:
         if rules is not None and not isinstance(rules, Mapping):
             raise TypeError(f"rules must be a dict from patterns to settings, got {rules!r}")
         self._default = default
+        self._given = dict(rules or {})
         self._rules = {
             pattern: self._apply(pattern, settings) for pattern, settings in (rules or {}).items()
         }
 
     @classmethod
-    def of(cls, rules: Rules | None = None, **settings: Any) -> "Policy":
+    def of(
+        cls,
+        rules: Rules | None = None,
+        calibration: Any = None,
+        size_mb: float | None = None,
+        calibration_tokens: int | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> "Policy":
         """From the arguments of ``quantize_``."""
-        return cls(Scheme(**settings), rules)
+        scheme = Scheme(**settings)
+        if size_mb is not None:
+            if scheme.bits != Scheme.bits:
+                raise ValueError("size_mb chooses the widths: leave bits out, or set them by rules")
+            scheme = dataclasses.replace(scheme, bits=8)  # To measure sensitivity on.
+        policy = cls(scheme, rules)
+        if calibration is not None or size_mb is not None:
+            policy.calibration = Calibration(calibration, size_mb, calibration_tokens, seed)
+        elif calibration_tokens is not None:
+            raise ValueError("calibration_tokens is given, but calibration is not")
+        return policy
+
+    def using(
+        self, find_tokenizer: Callable[[], TextEncoder | None], device: Any = None
+    ) -> "Policy":
+        """With what calibration needs from whoever opened the model."""
+        policy = copy.copy(self)
+        if self.calibration is not None:
+            policy.calibration = dataclasses.replace(
+                self.calibration, find_tokenizer=find_tokenizer, device=device
+            )
+        return policy
+
+    def sets_bits(self, names: list[str]) -> bool:
+        """Whether a rule gives the width of the layer that goes by ``names``."""
+        for pattern, settings in self._given.items():
+            if any(matches(name, pattern) for name in names):
+                return "bits" in (settings or {})
+        return False
 
     def scheme_for(self, names: list[str], is_output_layer: bool) -> Scheme | str:
         """The scheme of the layer that goes by ``names``, or why it is to be left alone."""

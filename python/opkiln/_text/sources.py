@@ -15,8 +15,8 @@ from opkiln._checkpoints.source import open_adapter
 from opkiln._models.build import build_decoder
 from opkiln._quant.adapted import attach_updates, detach_peft_updates
 from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.calibrate.model import quantize_model
 from opkiln._quant.layers import QuantizedLinear, WeightStore
-from opkiln._quant.model import quantize_layers
 from opkiln._quant.rules import policy_for
 from opkiln._text.codec import Codec
 from opkiln._text.codecs import codec_of_checkpoint, codec_of_model
@@ -34,6 +34,7 @@ def open_checkpoint(
 ) -> TextModel:
     contents, policy = open_to_quantize(source, scheme, adapter)
     codec = codec_of_checkpoint(contents)
+    policy = policy and policy.using(lambda: codec, device)
     dtype = None if device.type == "cuda" else torch.float32
     model, report = build_model(contents, dtype, policy, merges=False)
     settings = contents.generation or contents.config
@@ -57,12 +58,13 @@ def open_transformers_model(
     model, updates = detach_peft_updates(_sharing_weights(source, moves))
     layers = [it for it in model.modules() if isinstance(it, QuantizedLinear | AqlmLinear)]
     policy = policy_for(scheme, is_quantized=bool(layers))
+    policy = policy and policy.using(lambda: codec, device)
     for layer in layers:
         if isinstance(layer, QuantizedLinear):
             layer.activations = scheme.get("activations", layer.activations)
     sources = [origin] if (origin := source_of(source)) else []
     if adapter is None:
-        report = None if policy is None else quantize_layers(model, policy)
+        report = None if policy is None else quantize_model(model, policy, may_smooth=not updates)
         attach_updates(model, updates)
     elif hasattr(source, "peft_config"):
         raise ValueError("adapter: this model has one already")

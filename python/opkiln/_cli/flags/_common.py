@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from opkiln._base.limits import ACTIVATIONS
+from opkiln._base.limits import ACTIVATIONS, MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
 
 MODEL_HELP = "a folder, a .gguf file or a hub id, in float or quantized"
 
@@ -83,3 +84,32 @@ def add_scheme_options(
             help="for some layers, as in lm_head=float or down_proj=5,asymmetric,group=64; "
             "the first that matches wins",
         )
+        _add_calibration_options(group, widths)
+
+
+def _add_calibration_options(group: Any, sizes: str | None) -> None:
+    group.add_argument(
+        "--calibrate",
+        dest="calibration",
+        type=lambda text: text if text == "self" else Path(text),
+        nargs="?",
+        const="self",
+        metavar="FILE",
+        help="guide the rounding by a text file, or with none, by text that the model writes",
+    )
+    group.add_argument(
+        "--size-mb",
+        type=float,
+        nargs=sizes,
+        metavar="MB",
+        help="choose each layer's width to fill this size; implies --calibrate",
+    )
+    group.add_argument(
+        "--calibration-tokens",
+        type=count_up_to(MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS),
+        metavar="N",
+        help="default: 16384, or 10240 for a wide model",
+    )
+    group.add_argument(
+        "--calibration-seed", type=count_up_to(2**63 - 1, 0), metavar="N", help="default: 0"
+    )

@@ -1,0 +1,1 @@
+"""Quantization that is guided by example inputs. docs/calibration.md has the method."""

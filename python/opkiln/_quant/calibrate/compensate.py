@@ -1,0 +1,187 @@
+"""One pass over the examples, in which each layer is quantized when they have all reached it.
+
+Each example runs twice, side by side: through the layers that are already quantized, and through
+the float ones. A layer is fitted to give the second's output from the first's input.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from opkiln._base.progress import steps
+from opkiln._quant.calibrate.examples import Example
+from opkiln._quant.calibrate.folding import Fold
+from opkiln._quant.calibrate.gptq import Solver
+from opkiln._quant.calibrate.hessian import Moments
+from opkiln._quant.calibrate.layer import SMOOTHED, Layer, replacing_forward
+from opkiln._quant.calibrate.lockstep import Call
+from opkiln._quant.calibrate.smoothing import choose_smoothing, needs_float_activations
+from opkiln._quant.calibrate.trace import Stage, input_of
+from opkiln._quant.weight import join_rows, row_blocks
+
+_DAMPING = 0.01
+# A tied embedding pays for every move of the output layer's weight, whatever the inputs say.
+_TIED_DAMPING = 0.3
+_DRIFT_PRIOR = 8  # Rows for each feature at which half of the drift is corrected.
+
+
+class Compensation:
+    def __init__(
+        self, layers: list[Layer], stages: list[Stage], folds: dict[Stage, Fold], is_for_text: bool
+    ) -> None:
+        self._layers, self._stages, self._folds = layers, stages, folds
+        self._device = layers[0].weight.device
+        # A language model will meet other kinds of text, whose features correlate differently.
+        self._shrinkage = 0.08 if is_for_text else 0.002
+        self._pending = {it: stage for stage in stages for it in stage.layers}
+        self._moments = {stage: Moments(stage.layers[0].name) for stage in stages}
+        self._smoothing: dict[Layer, torch.Tensor] = {}  # Folded at the end, for the float calls.
+        self._in_float: dict[Layer, torch.Tensor] = {}  # The few weights that are in use.
+        self._calls: dict[threading.Thread, tuple[Call, Example, bool]] = {}
+
+    def run(self, examples: list[Example], call: Callable[[Example, bool], Any]) -> list[Any]:
+        """What ``call(example, is_float)`` gave for each example in float."""
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                for module in layer.modules:
+                    forward = functools.partial(self._forward, layer, module, module.forward)
+                    stack.enter_context(replacing_forward(module, forward))
+            pairs = [
+                (self._start(it, False, call, stack), self._start(it, True, call, stack))
+                for it in examples
+            ]
+            for _ in steps(self._stages, "Calibrating", "layer"):
+                places = {it.waits_at for pair in pairs for it in pair}
+                if stage := next((it for it in self._stages if it in places), None):
+                    self._pass(stage, examples, pairs)
+        self._in_float.clear()
+        for stage in self._stages:
+            if stage.layers[0] in self._pending:
+                self._solve(stage)
+        for stage, fold in self._folds.items():
+            if (scales := self._smoothing.get(stage.layers[0])) is not None:
+                fold.divide_output(scales)
+        return [in_float.result for _, in_float in pairs]
+
+    def _start(
+        self, example: Example, is_float: bool, function: Any, stack: contextlib.ExitStack
+    ) -> Call:
+        call = Call(functools.partial(function, example, is_float))
+        self._calls[call.thread] = (call, example, is_float)
+        stack.callback(call.close)
+        call.advance()
+        return call
+
+    def _pass(self, stage: Stage, examples: list[Example], pairs: list[tuple[Call, Call]]) -> None:
+        for example, pair in zip(examples, pairs, strict=True):
+            if pair[0].waits_at is stage:
+                inputs = (example.rows_of(it.input) for it in pair if it.waits_at is stage)
+                self._moments[stage].add(*inputs)
+        self._in_float.clear()
+        self._solve(stage)
+        for calls in zip(*pairs, strict=True):  # One kind, then the other, for the caches' sake.
+            for call in calls:
+                if call.waits_at is stage:
+                    call.advance()
+
+    def _forward(self, layer: Layer, module: Any, quantized: Any, *args: Any, **kwargs: Any) -> Any:
+        call, example, is_float = self._calls[threading.current_thread()]
+        if module not in layer.linears:
+            in_float = functools.partial(self._float_embedding, layer, module)
+            return (in_float if is_float else quantized)(*args, **kwargs)
+        x = input_of(args, kwargs)
+        if x.shape[-1:] != (module.in_features,):
+            return quantized(x)  # For its error.
+        if (stage := self._pending.get(layer)) is not None:
+            if not stage.is_late:
+                call.wait(stage, x)
+            elif not is_float:
+                self._moments[stage].add(example.rows_of(x))
+        if is_float:
+            return self._float_linear(layer, x, module.bias)
+        scales = self._smoothing.get(layer)
+        return quantized(x if scales is None else (x / scales).to(x.dtype))
+
+    def _float_weight(self, layer: Layer) -> torch.Tensor:
+        if layer not in self._in_float:
+            self._in_float[layer] = layer.read(slice(None)).to(self._device)
+        return self._in_float[layer]
+
+    def _float_linear(self, layer: Layer, x: torch.Tensor, bias: Any) -> torch.Tensor:
+        w = self._float_weight(layer)
+        blocks = row_blocks(*w.shape)
+        if len(blocks) == 1:
+            y = F.linear(x.float(), w.float()).to(x.dtype)
+        else:
+            y = x.new_empty(*x.shape[:-1], len(w))
+            for rows in blocks:
+                y[..., rows] = F.linear(x.float(), w[rows].float())
+        return y if bias is None else y.add_(bias)
+
+    def _float_embedding(self, layer: Layer, module: Any, *args: Any, **kwargs: Any) -> Any:
+        twin = copy.copy(layer.float_twins[module])
+        twin._parameters = module._parameters | {"weight": self._float_weight(layer)}
+        twin._buffers = module._buffers
+        return type(twin).forward(twin, *args, **kwargs).to(module.dtype)
+
+    def _solve(self, stage: Stage) -> None:
+        moments = self._moments.pop(stage)
+        for layer in stage.layers:
+            del self._pending[layer]
+        if moments.rows == 0:
+            for layer in stage.layers:
+                layer.notes.append("not calibrated: no example gave it an input")
+            return
+        first = stage.layers[0]
+        # With few rows, much of the drift that they seem to explain is chance.
+        trust = moments.rows / (moments.rows + _DRIFT_PRIOR * first.weight.in_features)
+        corrections = {}
+        if moments.drift is not None:
+            for layer in stage.layers:
+                corrections[layer] = self._float_weight(layer).float() @ moments.drift
+            moments.drift = None
+        damping = _TIED_DAMPING if first.is_tied_to_embedding else _DAMPING
+        hessian = moments.take_hessian(self._shrinkage, damping)
+        scales = torch.ones(len(hessian), device=self._device)
+        if fold := self._folds.get(stage):
+            w = torch.cat([self._float_weight(layer) for layer in stage.layers]).float()
+            scales = fold.limit(choose_smoothing(w, hessian, first.scheme, first.weight.group_size))
+            del w
+        sizes = {layer.weight.group_size for layer in stage.layers}
+        solvers = {size: Solver(hessian, scales, size) for size in sizes}
+        del hessian
+        for layer in stage.layers:
+            w, parts = self._float_weight(layer), []
+            solver, dtype = solvers[layer.weight.group_size], layer.weight.scales.dtype
+            for rows in row_blocks(*w.shape):
+                wanted = w[rows].float()
+                if layer in corrections:
+                    wanted = wanted + trust * solver.least_squares(corrections[layer][rows])
+                parts.append(solver.quantize(wanted, layer.scheme, dtype))
+            layer.hold(join_rows(parts))
+            layer.notes.append("calibrated")
+            if (scales != 1).any():
+                self._smoothing[layer] = scales
+                layer.notes.append(SMOOTHED)
+        self._choose_activations(stage, torch.cat(moments.samples) / scales, scales)
+
+    def _choose_activations(self, stage: Stage, x: torch.Tensor, scales: torch.Tensor) -> None:
+        def suffers(layer: Layer) -> bool:
+            rows = min(layer.weight.out_features, 512)
+            w = self._float_weight(layer)[:rows] * scales
+            return needs_float_activations(x, w, layer.weight.narrow(0, 0, rows).dequantize())
+
+        rounding = [layer for layer in stage.layers if layer.scheme.activations == "int8"]
+        if any(map(suffers, rounding)):  # All or none, so that they can still be joined.
+            for layer in rounding:
+                layer.scheme = dataclasses.replace(layer.scheme, activations="float")
+                layer.notes.append("outlier features rule out int8 activations")
+                for module in layer.linears:
+                    module.activations = "float"

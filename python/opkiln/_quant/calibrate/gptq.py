@@ -1,0 +1,144 @@
+"""Rounds a weight a column at a time, and has later columns make up for each error (GPTQ).
+
+A group is rounded with each of several scales, compensation included, and each row keeps its best.
+"""
+
+import torch
+
+from opkiln._quant.calibrate.hessian import factor
+from opkiln._quant.rules import Scheme
+from opkiln._quant.weight import PackedWeight, join_rows, pack_weight, row_blocks
+
+_CANDIDATES = 24
+_LONGEST_TRIAL = 64  # Columns. A longer group's scale is chosen with no compensation.
+_ROWS_AT_ONCE = 2048  # On a CPU, so that a group's trials stay in cache.
+# The range of scales to try at each width, relative to the one that just spans the group.
+_SPANS = {1: (0.25, 0.8), 2: (0.5, 1.05), 3: (0.72, 1.15), 4: (0.85, 1.17), 5: (0.93, 1.15)}
+_WIDE_SPAN = (0.98, 1.12)
+
+
+class Solver:
+    """For weights that share their input. ``smoothing`` multiplies their columns."""
+
+    def __init__(self, hessian: torch.Tensor, smoothing: torch.Tensor, group_size: int) -> None:
+        importance = hessian.diagonal() / smoothing.square()
+        # Important columns go first, while many others can make up for them. A group's columns
+        # stay together, so no permutation is stored.
+        groups = [
+            index * group_size + part.argsort(descending=True, stable=True)
+            for index, part in enumerate(importance.split(group_size))
+        ]
+        sums = torch.stack([part.sum() for part in importance.split(group_size)])
+        self._group_order = sums.argsort(descending=True, stable=True)
+        groups = [groups[index] for index in self._group_order.tolist()]
+        self._group_size, self._sizes = group_size, [len(group) for group in groups]
+        self._order = torch.cat(groups)
+        self._smoothing = smoothing[self._order]
+        self._feedback, costs = factor(hessian, self._order)
+        self._feedback.div_(self._smoothing[:, None]).mul_(self._smoothing)
+        self._costs = costs / self._smoothing.square()
+
+    def least_squares(self, products: torch.Tensor) -> torch.Tensor:
+        """``products`` times the inverse of the Hessian."""
+        solve = torch.linalg.solve_triangular
+        x = (products[:, self._order] / self._smoothing).T
+        x = solve(self._feedback, x, upper=True, unitriangular=True) / self._costs[:, None]
+        x = solve(self._feedback.T, x, upper=False, unitriangular=True)
+        return (x.T / self._smoothing)[:, self._order.argsort()]
+
+    def quantize(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:
+        """``w`` times the smoothing, with scales of ``dtype``."""
+        blocks = w.split(_ROWS_AT_ONCE) if w.is_cpu else [w[it] for it in row_blocks(*w.shape)]
+        return join_rows([self._quantize_rows(block, scheme, dtype) for block in blocks])
+
+    def _quantize_rows(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:
+        wanted = (w[:, self._order] * self._smoothing).T.contiguous()
+        errors, codes = torch.empty_like(wanted), torch.empty_like(wanted)
+        scales, offsets, first = [], [], 0
+        for size in self._sizes:
+            group = slice(first, first + size)
+            x = wanted[group].addmm(self._feedback[:first, group].T, errors[:first])
+            tried = _candidates(x, scheme, dtype)
+            if size > _LONGEST_TRIAL:
+                tried = _best_without_compensation(x, self._costs[group], *tried, scheme.bits)
+            codes[group], scale, offset = self._round_group(wanted[group], x, group, *tried, scheme)
+            errors[group] = wanted[group] - (codes[group] * scale + offset)
+            scales.append(scale)
+            offsets.append(offset)
+            first += size
+        back = self._group_order.argsort()
+        unsigned = codes.add_(2 ** (scheme.bits - 1)).to(torch.uint8)
+        return pack_weight(
+            unsigned[self._order.argsort()].T.contiguous(),
+            torch.stack(scales, dim=1)[:, back].to(dtype),
+            torch.stack(offsets, dim=1)[:, back].to(dtype) if _has_offsets(scheme) else None,
+            scheme.bits,
+            self._group_size,
+        )
+
+    def _round_group(
+        self,
+        wanted: torch.Tensor,
+        x: torch.Tensor,
+        group: slice,
+        scales: torch.Tensor,
+        offsets: torch.Tensor,
+        scheme: Scheme,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The signed codes ``[columns, rows]``, and each row's scale and offset.
+
+        ``x`` is ``wanted`` with the feedback of earlier groups. ``scales`` is ``[trials, rows]``.
+        """
+        half, has_offsets = 2 ** (scheme.bits - 1), _has_offsets(scheme)
+        feedback = self._feedback[group, group].T.contiguous()
+        inverses = scales.reciprocal().nan_to_num_(0, 0, 0)
+        errors = x.new_empty(len(x), *scales.shape)
+        losses = torch.zeros_like(scales)
+        for k, cost in enumerate(self._costs[group].unbind()):
+            value = (feedback[k, :k] @ errors[:k].flatten(1)).view_as(scales).add_(x[k])
+            steps = (value - offsets if has_offsets else value) * inverses
+            rounded = steps.round_().clamp_(-half, half - 1).mul_(scales)
+            if has_offsets:
+                rounded += offsets
+            torch.sub(wanted[k], rounded, out=errors[k])
+            losses.addcmul_(value.sub_(rounded).square_(), cost)
+        best = losses.argmin(dim=0, keepdim=True)
+        scale, offset, inverse = (it.gather(0, best)[0] for it in (scales, offsets, inverses))
+        error = errors.gather(1, best.expand(len(x), 1, -1))[:, 0]
+        return ((wanted - error - offset) * inverse).round_().clamp_(-half, half - 1), scale, offset
+
+
+def _has_offsets(scheme: Scheme) -> bool:
+    return not scheme.symmetric or scheme.bits == 1
+
+
+def _candidates(
+    x: torch.Tensor, scheme: Scheme, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scales and offsets ``[trials, rows]``, as they would be stored."""
+    half = 2 ** (scheme.bits - 1)
+    spans = torch.linspace(*_SPANS.get(scheme.bits, _WIDE_SPAN), _CANDIDATES, device=x.device)
+    low, high = x.amin(dim=0), x.amax(dim=0)
+    peak = torch.where(high > -low, high, low)
+    if not _has_offsets(scheme):  # The peak gets the one code that has no opposite.
+        scales = spans[:, None] * peak / -half
+        offsets = torch.zeros_like(scales)
+    else:
+        if scheme.symmetric:
+            low, high = -peak.abs(), peak.abs()
+        scales = (spans[:, None] - 0.05) * (high - low) / (2 * half - 1)
+        offsets = (low + high + scales) / 2
+    most = torch.finfo(dtype).max
+    scales, offsets = (it.clamp(-most, most).to(dtype).float() for it in (scales, offsets))
+    return scales, offsets
+
+
+def _best_without_compensation(
+    x: torch.Tensor, costs: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, bits: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    half, losses = 2 ** (bits - 1), []
+    for scale, offset in zip(scales, offsets, strict=True):
+        codes = ((x - offset) / scale).nan_to_num_(0, 0, 0).round_().clamp_(-half, half - 1)
+        losses.append(costs @ (codes * scale + offset - x).square_())
+    best = torch.stack(losses).argmin(dim=0, keepdim=True)
+    return scales.gather(0, best), offsets.gather(0, best)

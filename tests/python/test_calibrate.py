@@ -1,0 +1,260 @@
+"""Calibrated quantization, and widths that fill a size."""
+
+import copy
+import json
+import threading
+
+import pytest
+import torch
+from checkpoint_support import tiny_model, tiny_tokenizer
+from torch import nn
+
+import opkiln
+from opkiln._cli import main
+from support import relative_error
+
+TEXT = "the quick brown fox\njumps over the lazy dog and runs far away " * 12
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def mlp(width=80):
+    return nn.Sequential(nn.Linear(width, 96), nn.GELU(), nn.Linear(96, 24))
+
+
+def correlated(rows, width=80):
+    mixing = torch.randn(12, width, generator=torch.Generator().manual_seed(1))
+    return torch.randn(rows, 12) @ mixing / 3 + 0.1 * torch.randn(rows, width)
+
+
+def quantized(model, **arguments):
+    model = copy.deepcopy(model)
+    return model, opkiln.quantize_(model, **arguments)
+
+
+@torch.no_grad()
+def error(model, original, x):
+    found, wanted = (getattr(y, "logits", y).float() for y in (model(x), original(x)))
+    return float((found - wanted).norm() / wanted.norm())
+
+
+def size_of(model):
+    return sum(it.nbytes for it in {*model.state_dict(keep_vars=True).values()})
+
+
+def same_state(first, second):
+    a, b = first.state_dict(), second.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {},
+        {"bits": 1},
+        {"bits": 2, "group_size": 16},
+        {"bits": 3, "symmetric": False, "group_size": 64},
+        {"bits": 6, "group_size": None, "activations": "float"},
+    ],
+    ids=str,
+)
+def test_it_halves_the_error_on_new_inputs_in_the_same_bytes(scheme):
+    original, x = mlp(), correlated(300)
+    plain, plain_report = quantized(original, **scheme)
+    model, report = quantized(original, calibration=correlated(1024).split(128), **scheme)
+    assert error(model, original, x) < 0.5 * error(plain, original, x)
+    assert report.summary() == plain_report.summary() and "calibrated" in str(report)
+    plain.load_state_dict(model.state_dict())  # The format is the same.
+    assert model.training and not any(it.grad is not None for it in model.parameters())
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_a_language_model_gains_on_any_device(kind, device):
+    original = tiny_model(kind, tie_word_embeddings=kind != "llama", head_dim=16).to(device)
+    ids = torch.randint(50, (24, 64), device=device)
+    plain, _ = quantized(original, bits=3)
+    model, report = quantized(original, bits=3, calibration=ids[:16].view(4, 4, 64).unbind()[:2])
+    assert error(model, original, ids[16:]) < 0.9 * error(plain, original, ids[16:])
+    assert all("calibrated" in it.detail for it in report if it.kind in ("Linear", "Conv1D"))
+    assert "smoothed" in str(report)
+    is_tied = model.lm_head.packed is model.get_input_embeddings().packed
+    assert is_tied == (kind != "llama") and model.device.type == device
+
+
+def test_self_and_a_size_repeat_by_seed_on_any_device(device):
+    original = tiny_model(num_hidden_layers=1, max_position_embeddings=32).to(device)
+    arguments = {"size_mb": 0.03, "calibration_tokens": 256}
+    first, second, other = (quantized(original, seed=it, **arguments)[0] for it in (1, 1, 2))
+    assert same_state(first, second) and not same_state(first, other)
+
+
+def test_folding_keeps_the_function_and_spares_a_norm_that_others_read():
+    class Block(nn.Module):
+        def __init__(self, reuses):
+            super().__init__()
+            self.norm, self.layer, self.reuses = nn.LayerNorm(64), nn.Linear(64, 64), reuses
+            self.norm.weight.data = torch.logspace(-1, 1, 64)[torch.randperm(64)]
+            nn.init.normal_(self.norm.bias)
+
+        def forward(self, x):
+            normed = self.norm(x)
+            return self.layer(normed) + (normed if self.reuses else x)
+
+    for reuses in (False, True):
+        original, x = Block(reuses), torch.randn(512, 64)
+        model, report = quantized(original, bits=8, activations="float", calibration=x)
+        assert ("smoothed" in str(report)) == (not reuses)
+        assert error(model, original, torch.randn(64, 64)) < 0.005
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_an_outlier_feature_is_smoothed_or_kept_in_float(has_norm):
+    layer, sizes = nn.Linear(128, 64, bias=False), torch.ones(128)
+    sizes[5] = 1000
+    layer.weight.data /= sizes
+    original, x = layer, torch.randn(600, 128)
+    if has_norm:
+        original = nn.Sequential(nn.RMSNorm(128), layer)
+        original[0].weight.data = sizes
+    else:
+        x = x * sizes
+    model, report = quantized(original, bits=8, calibration=x[:500])
+    assert error(quantized(original, bits=8)[0], original, x[500:]) > 0.2
+    assert error(model, original, x[500:]) < (0.03 if has_norm else 0.12)
+    assert ("smoothed" if has_norm else "float activations") in str(report)
+
+
+def test_a_dead_feature_keeps_its_weights_and_one_row_does_no_harm():
+    original, x = mlp(), torch.randn(400, 80)
+    plain = error(quantized(original)[0], original, x)
+    dead = torch.randn(400, 80).index_fill(1, torch.tensor([0, 40]), 0)
+    for data in (dead, torch.randn(1, 80), torch.zeros(8, 80)):
+        model, _ = quantized(original, calibration=data)
+        assert error(model, original, x) < 1.25 * plain
+        assert relative_error(model[0].packed.dequantize()[:, 0], original[0].weight[:, 0]) < 0.3
+
+
+def test_shared_routed_and_unused_layers():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shared, self.left, self.right, self.unused = (nn.Linear(80, 80) for _ in range(4))
+
+        def forward(self, x, goes_left):
+            x = self.shared(input=self.shared(x))
+            return {"y": (self.left if goes_left else self.right)(x)}
+
+    original, x = Odd(), correlated(200)
+    examples = [(correlated(200), index % 2) for index in range(4)]
+    with torch.inference_mode():
+        model, report = quantized(original, calibration=iter(examples))
+    plain, _ = quantized(original)
+    assert ["not calibrated" in it.detail for it in report] == [False, False, False, True]
+    for side in (0, 1):
+        found, worse, wanted = (it(x, side)["y"] for it in (model, plain, original))
+        assert (found - wanted).norm() < 0.6 * (worse - wanted).norm()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"calibration": []}, "calibration is empty"),
+        ({"calibration": torch.empty(0, 80)}, "calibration is empty"),
+        ({"calibration": [torch.ones(2, 80), torch.full((2, 80), torch.nan)]}, "1 holds NaN"),
+        ({"calibration": [torch.ones(2, 80), torch.ones(2, 7)]}, "fails on an example"),
+        ({"calibration": torch.full((2, 80), 1e30)}, "too large"),
+        ({"calibration": [torch.ones(1, 80)] * 513}, "over 512 examples"),
+        ({"calibration": 3}, "must be example inputs"),
+        ({"calibration": "self"}, "causal language model"),
+        ({"size_mb": 1}, "must be example inputs"),
+        ({"size_mb": float("nan")}, "size_mb must be positive"),
+        ({"size_mb": 1, "bits": 3}, "leave bits out"),
+        ({"size_mb": 0.001, "calibration": torch.ones(2, 80)}, "at 2 bits this model takes 0.00"),
+    ],
+)
+def test_bad_calibration_leaves_the_model_as_it_was(arguments, message):
+    model, threads = mlp(), threading.active_count()
+    original, weight = copy.deepcopy(model), model[0].weight
+    with pytest.raises((TypeError, ValueError), match=message):
+        opkiln.quantize_(model, **arguments)
+    assert same_state(model, original) and model[0].weight is weight
+    assert type(model[0]) is nn.Linear and threading.active_count() <= threads + 1  # tqdm's.
+
+
+def test_a_size_gives_its_bits_to_the_layer_that_matters():
+    class Sum(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.quiet, self.loud, self.ruled = (nn.Linear(64, 64) for _ in range(3))
+
+        def forward(self, x):
+            return self.quiet(x) + 16 * self.loud(x) + self.ruled(x)
+
+    original, x, rules = Sum(), torch.randn(512, 64), {"ruled": {"bits": 3}}
+    even, _ = quantized(original, bits=5, rules=rules, calibration=x)
+    model, report = quantized(original, size_mb=size_of(even) / 1e6, rules=rules, calibration=x)
+    assert [it.detail[:6] for it in report] == ["3 bits", "7 bits", "3 bits"]
+    assert size_of(model) == size_of(even)
+    assert error(model, original, x) < 0.6 * error(even, original, x)
+
+
+@pytest.fixture
+def checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny_model(num_hidden_layers=1, max_position_embeddings=64, tie_word_embeddings=True)
+    opkiln.save_model(model, "float", tokenizer=tiny_tokenizer())
+    (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode())
+    return tmp_path
+
+
+def test_the_command_the_function_and_the_language_model_agree(checkpoint):
+    assert main(["quantize", "float", "-o", "out", "--calibrate", "text"]) == 0
+    source = opkiln.load_model("float")
+    model, _ = quantized(source, calibration=TEXT)
+    assert same_state(opkiln.load_model("out"), model)
+    wanted = opkiln.LanguageModel("out").logits([3, 4, 5])
+    for given in ("float", source):
+        lm = opkiln.LanguageModel(given, calibration=checkpoint / "text")
+        assert lm.why_not_fused is None and torch.equal(lm.logits([3, 4, 5]), wanted)
+    assert same_state(source, opkiln.load_model("float"))
+
+
+def test_a_size_holds_for_the_file_and_eval_plots_it(checkpoint, capsys):
+    options = ["--size-mb", "0.032", "--calibrate", "text"]
+    assert main(["quantize", "float", "-o", "out", "--report", *options]) == 0
+    assert "width chosen for the size" in capsys.readouterr().err
+    assert 30_000 < (checkpoint / "out" / "model.safetensors").stat().st_size <= 32_000
+    command = ["eval", "float", "--text", "text", "--json", "--plot", "plot.svg", "--bits", "2"]
+    assert main([*command, *options]) == 0
+    _, narrow, sized = json.loads(capsys.readouterr().out)
+    assert sized["bytes"] <= 32_000 and sized["kl_divergence"] < narrow["kl_divergence"]
+    assert "0.032 MB budget" in (checkpoint / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"", "too short"), (b"a fox", "5 tokens"), (b"\x80", "not UTF-8")]
+)
+def test_a_bad_text_file_is_named(checkpoint, capsys, data, message):
+    (checkpoint / "bad").write_bytes(data)
+    assert main(["quantize", "float", "-o", "out", "--calibrate", "bad"]) != 0
+    said = capsys.readouterr().err
+    assert message in said and "bad" in said and not (checkpoint / "out").exists()
+
+
+def test_an_adapter_is_calibrated_with_the_model_or_warned_of(checkpoint):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(opkiln.load_model("float"), config)
+    tuned.save_pretrained("adapter")
+    wanted = tuned(torch.tensor([[3, 4, 5]])).logits[0].detach()
+    options = ["--bits", "8", "--calibrate", "text"]
+    assert main(["quantize", "float", "-o", "merged", "--adapter", "adapter", *options]) == 0
+    apart = opkiln.LanguageModel("float", adapter="adapter", bits=8, calibration=TEXT)
+    for lm in (apart, opkiln.LanguageModel("merged")):
+        assert relative_error(lm.logits([3, 4, 5]), wanted) < 0.05
+    with pytest.warns(UserWarning, match="calibration rescaled"):
+        opkiln.load_model("merged", adapter="adapter")
+    assert main(["quantize", "merged", "-o", "again", "--size-mb", "1"]) != 0
