@@ -179,7 +179,7 @@ const char* const kUsage = R"(usage: opkiln-run PROGRAM.pte [INPUT.npy ...] [opt
 Runs an ExecuTorch program, with opkiln's ops and the XNNPACK delegate.
 
   -l, --ops LIBRARY        also load these ops: an installed package's name, or a library's path
-  -t, --threads N          how many threads to use (default: one for each core)
+  -t, --threads N          how many threads (default: the performance cores, within any CPU quota)
       --mmap               map the file into memory, which loads sooner. Overwriting it in place
                            then ends the run with an error (default, except with --chat)
       --no-mmap            read the file, so that the run doesn't depend on it

@@ -31,7 +31,7 @@ struct Options {
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::vector<std::string> op_libraries;
-  int threads = 0;  // 0 leaves the choice to ExecuTorch.
+  int threads = 0;  // 0 is the default.
   int repeat = 1;
   std::optional<bool> mmap;
   bool profile = false;

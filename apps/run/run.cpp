@@ -37,7 +37,8 @@ void run(const Options& options) {
     return;
   }
   register_op_libraries(options.op_libraries);
-  if (options.threads > 0) executorch_runtime::set_thread_count(options.threads);
+  executorch_runtime::set_thread_count(
+      options.threads > 0 ? options.threads : executorch_runtime::default_thread_count());
   const Clock::time_point start = Clock::now();
   Profiler profiler;
   // A conversation is long enough for its file to change, and for the copy not to matter.

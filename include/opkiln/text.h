@@ -41,7 +41,7 @@ struct RawText {
 
 struct LoadOptions {
   // ExecuTorch has one pool for the process, so this can't change while a model is loaded.
-  // 0 leaves the pool as it is, which at first is a thread for each core.
+  // 0 leaves a running pool as it is, and fits a new one to the performance cores and CPU quota.
   int threads = 0;
   // Maps the file into memory and does not copy it, so loading is quicker and the system can evict
   // the weights. Overwriting the file in place then makes each call fail, or kills the process.

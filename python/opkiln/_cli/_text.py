@@ -12,6 +12,7 @@ from typing import Any
 from opkiln._cli._common import apply_threads, find_device
 from opkiln._cli._scheme import scheme_of
 from opkiln._executorch.threads import set_executorch_threads
+from opkiln._ops import native
 from opkiln._text.generation import Generation
 from opkiln._text.language_model import LanguageModel, Prompt, is_program
 from opkiln._text.sampling import Sampling
@@ -22,8 +23,9 @@ _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 def open_language_model(options: argparse.Namespace) -> LanguageModel:
     apply_threads(options)
-    if options.threads and is_program(options.model):
-        set_executorch_threads(options.threads)
+    # On Linux, loading a program fits the pool to the machine.
+    if is_program(options.model) and (options.threads or sys.platform != "linux"):
+        set_executorch_threads(options.threads or native.detect_cpus().thread_limit)
     device = find_device(getattr(options, "device", "cpu"))
     model = LanguageModel(
         options.model, device, options.context, adapter=options.adapter, **scheme_of(options)

@@ -4,6 +4,7 @@ import platform
 
 import torch
 
+from opkiln._cli._common import limit_threads
 from opkiln._kit.libraries import load_library
 from opkiln._kit.reference import write_reference
 from opkiln._ops import native, registry
@@ -32,6 +33,16 @@ def _instruction_set() -> str:
     return active
 
 
+def _cpus() -> str:
+    cpus = native.detect_cpus()
+    facts = [f"allowed: {cpus.allowed}"]
+    if cpus.performance_cores:
+        facts.append(f"performance cores: {cpus.performance_cores}")
+    if cpus.quota:
+        facts.append(f"quota: {cpus.quota:g}")
+    return ", ".join(facts)
+
+
 def print_environment() -> None:
     facts = {
         "opkiln": __version__,
@@ -39,6 +50,7 @@ def print_environment() -> None:
         "torch": torch.__version__,
         "executorch": _executorch(),
         "instruction set": _instruction_set(),
+        "cpus": _cpus(),
         "threads": torch.get_num_threads(),
     }
     for name, value in facts.items():
@@ -49,6 +61,7 @@ def run(options: argparse.Namespace) -> None:
     if options.reference is not None:
         print(write_reference(load_library(options.reference).name))
         return
+    limit_threads()
     print_environment()
     ops = [op for op in registry.declarations() if not op.name.startswith("_")]
     width = max(len(op.full_name) for op in ops)

@@ -8,7 +8,7 @@ import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from packaging.version import Version
@@ -59,6 +59,7 @@ def torch_adapter() -> ctypes.CDLL:
             "opkiln_torch_limit_isa": [ctypes.c_char_p],
             "opkiln_active_isa": [],
             "opkiln_best_isa": [],
+            "opkiln_detect_cpus": [ctypes.c_void_p],
             "opkiln_graph_plan": [*_ARRAY, ctypes.c_void_p],
             "opkiln_graph_load": [*_ARRAY, *_ARRAY, ctypes.c_void_p],
             "opkiln_graph_run": [ctypes.c_void_p, *_ARRAY, ctypes.c_void_p, ctypes.c_void_p],
@@ -118,6 +119,22 @@ def active_isa() -> str:
 
 def best_isa() -> str:
     return str(torch_adapter().opkiln_best_isa().decode())
+
+
+class Cpus(NamedTuple):
+    """As src/core/cpus.h describes them, with 0 for what doesn't apply."""
+
+    allowed: int
+    performance_cores: int
+    quota: float
+    thread_limit: int
+
+
+def detect_cpus() -> Cpus:
+    facts = (ctypes.c_double * 4)()
+    torch_adapter().opkiln_detect_cpus(facts)
+    allowed, performance_cores, quota, thread_limit = facts
+    return Cpus(int(allowed), int(performance_cores), quota, int(thread_limit))
 
 
 @contextlib.contextmanager

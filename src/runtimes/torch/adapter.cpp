@@ -9,6 +9,7 @@
 
 #include "core/call.h"
 #include "core/cpu_features.h"
+#include "core/cpus.h"
 #include "core/describe.h"
 #include "runtimes/torch/host.h"
 #include "runtimes/torch/registry.h"
@@ -197,6 +198,16 @@ OPKILN_EXPORT const char* opkiln_torch_limit_isa(const char* name) {
 
 OPKILN_EXPORT const char* opkiln_active_isa() { return name_of(registry().isa()); }
 OPKILN_EXPORT const char* opkiln_best_isa() { return name_of(core::best_of(core::detect_isas())); }
+
+// Writes four numbers, with 0 for what doesn't apply. Returns null.
+OPKILN_EXPORT const char* opkiln_detect_cpus(double* facts) {
+  const core::Cpus cpus = core::detect_cpus();
+  facts[0] = cpus.allowed;
+  facts[1] = cpus.performance_cores.value_or(0);
+  facts[2] = cpus.quota.value_or(0);
+  facts[3] = cpus.thread_limit();
+  return nullptr;
+}
 }
 
 }  // namespace opkiln::torch_runtime

@@ -20,7 +20,11 @@ def count_up_to(most: int, least: int = 1) -> Callable[[str], int]:
 
 
 def add_threads_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=count_up_to(1024), help="default: PyTorch's own choice")
+    parser.add_argument(
+        "--threads",
+        type=count_up_to(1024),
+        help="default: the performance cores, within any CPU quota",
+    )
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:

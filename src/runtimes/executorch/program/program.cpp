@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <mutex>
 #include <optional>
 
+#include "core/cpus.h"
+#include "core/system_files.h"
 #include "opkiln/executorch.h"
 #include "runtimes/executorch/program/file.h"
 #include "runtimes/executorch/program/guard.h"
@@ -36,6 +39,25 @@ void check(et::Error error, const Guard& guard) {
   if (error != et::Error::Ok) {
     throw Damaged(guard.errors().empty() ? et::to_string(error) : guard.errors());
   }
+}
+
+// Linux's count, and 0 elsewhere.
+int64_t threads_of_process() {
+  const std::string key = "Threads:";
+  for (const std::string& line : core::read_lines("/proc/self/status")) {
+    if (line.rfind(key, 0) == 0) return core::leading_number(line.substr(key.size()));
+  }
+  return 0;
+}
+
+// A pool that was already running stays as it is: its size may be the app's choice, and the app's
+// delegates may hold on to it. ExecuTorch starts it on first use, which only its threads reveal.
+void start_pool() {
+  const Guard quiet;
+  const int64_t before = threads_of_process();
+  const int size = pool_size();
+  const bool is_new = threads_of_process() - before >= size - 1;
+  if (const int threads = default_thread_count(); is_new && threads < size) resize_pool(threads);
 }
 
 }  // namespace
@@ -90,6 +112,8 @@ struct Program::Parts {
 
 Program::Program(const std::string& path, bool maps, et::EventTracer* tracer)
     : parts_(std::make_unique<Parts>(path, maps, tracer)) {
+  static std::once_flag started;
+  std::call_once(started, start_pool);
   parts_->loading([&](const Guard& guard) {
     verify_program(parts_->file, read_structure(parts_->file).bytes());
     auto program = et::Program::load(&parts_->file, et::Program::Verification::InternalConsistency);
@@ -185,6 +209,8 @@ void set_thread_count(int threads) {
     throw std::runtime_error("can't start " + std::to_string(threads) + " threads");
   }
 }
+
+int default_thread_count() { return std::min(thread_count(), core::detect_cpus().thread_limit()); }
 
 int thread_count() {
   const Guard quiet;

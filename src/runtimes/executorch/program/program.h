@@ -51,5 +51,7 @@ inline constexpr int kMaxThreads = 1024;
 // For every program of the process. It throws once a program has been loaded with another count.
 OPKILN_EXPORT void set_thread_count(int threads);
 OPKILN_EXPORT int thread_count();
+// The present count, held to the performance cores and any CPU quota.
+OPKILN_EXPORT int default_thread_count();
 
 }  // namespace opkiln::executorch_runtime
