@@ -94,6 +94,32 @@ TEST_P(EveryWidth, ExtremeProductsDoNotSaturate) {
   }
 }
 
+// With no offsets, the kernels for one token, for a few and for many do the same arithmetic.
+TEST_P(EveryWidth, ARoundedTokenHasTheSameBitsInEveryKernel) {
+  const int64_t bits = GetParam();
+  Random random(bits);
+  for (const int64_t group : {16, 32, 128}) {
+    const Tensor codes = Tensor::uniform(DType::kUInt8, {37, 640}, 0, 1 << bits, random);
+    Arguments weight = weight_of(codes, bits, group, 1);
+    auto& scales = std::get<Tensor>(weight.at("scales"));
+    scales = Tensor::uniform(DType::kFloat16, scales.shape(), -1, 1, random);
+    for (const Isa isa : available_isas()) {
+      if (isa == Isa::kReference) continue;
+      const auto first_token_of = [&](int64_t tokens) {
+        Random same(1);
+        const Tensor x = Tensor::uniform(DType::kFloat32, {tokens, 640}, -1, 1, same);
+        auto y = run("opkiln::linear", with_input(weight, x, "int8"), isa).only().values();
+        y.resize(37);
+        return y;
+      };
+      const std::vector<double> alone = first_token_of(1);
+      for (const int64_t tokens : {2, 4, 13}) {
+        EXPECT_EQ(first_token_of(tokens), alone) << name_of(isa) << " " << group;
+      }
+    }
+  }
+}
+
 // Large enough for several tasks in both directions, with a ragged last one.
 TEST(Linear, ManyTasksMatchTheReference) {
   Random random(7);

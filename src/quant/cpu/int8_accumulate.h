@@ -27,7 +27,7 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_
   for (int64_t step = first; step < end; ++step) {
     // Or the compiler would keep a second copy of the sums on the stack.
     if (!kInRegisters) cpu::hide_invariant(sums);
-    I32 dots[Tokens][Vectors];
+    StepDots dots[Tokens][Vectors];
     Dot::template multiply<Source::kStepQuads, Source::kStarts>(source.operands(step), x + step,
                                                                 dots);
     const auto add_step = [&](const F32* offsets) __attribute__((always_inline)) {
@@ -36,7 +36,7 @@ OPKILN_ALWAYS_INLINE void accumulate(const Source& source, int64_t first, int64_
       each_sum([&](int t, int v, float* sum) {
         const Int8Step& token = x[t * kChunkSteps + step];
         F32 total = kInRegisters ? totals[t][v] : simd::load(sum);
-        total = simd::fma(simd::to_float(dots[t][v]), scales[v] * token.scale, total);
+        total = simd::fma(as_floats(dots[t][v]), scales[v] * token.scale, total);
         if (offsets != nullptr) total = simd::fma(offsets[v], simd::splat(token.sum), total);
         if (kInRegisters) {
           totals[t][v] = total;

@@ -8,6 +8,9 @@ namespace opkiln::quant::OPKILN_SIMD {
 namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
+// Arm goes over a panel in two halves, so that both kinds of sum stay in registers. The passes
+// share the prefetching.
+constexpr int kPasses = kLanes == 4 ? 2 : 1;
 
 // A step is a tile's eight quads or, with groups of 16, four.
 template <int Operands>
@@ -26,9 +29,10 @@ struct Upcoming {
   int bytes_per_step;
 };
 
-template <class Dot, int Quads, int Tokens, bool HasOffsets>
+template <class Dot, int Quads, int Tokens, bool HasOffsets, int Pass>
 struct PanelSource {
-  static constexpr int kVectors = kPanelVectors;
+  static constexpr int kVectors = kPanelVectors / kPasses;
+  static constexpr int kFirst = Pass * kVectors;
   static constexpr int kStepQuads = Quads;
   // Where there are offsets, they take the zero point off too, which saves an add for each sum.
   static constexpr bool kStarts = !HasOffsets;
@@ -36,19 +40,23 @@ struct PanelSource {
   const Int8Step* next_tokens;
   Upcoming upcoming;
 
-  static int64_t sum_offset(int token, int vector) { return token * kPanelRows + vector * kLanes; }
+  static int64_t sum_offset(int token, int vector) {
+    return token * kPanelRows + (kFirst + vector) * kLanes;
+  }
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
-    constexpr int64_t kBytes = Tokens * sizeof(Int8Step);
-    prefetch(next_tokens, step * kBytes, kBytes);
-    prefetch_address(upcoming.address + step * upcoming.bytes_per_step, upcoming.bytes_per_step);
-    return [this, step](int index, int v) { return panel[step].operands[index][v]; };
+    constexpr int64_t kBytes = Tokens * sizeof(Int8Step) / kPasses;
+    const int64_t turn = Pass * kChunkSteps + step;
+    const int bytes = upcoming.bytes_per_step / kPasses;
+    prefetch(next_tokens, turn * kBytes, kBytes);
+    prefetch_address(upcoming.address + turn * bytes, bytes);
+    return [this, step](int index, int v) { return panel[step].operands[index][kFirst + v]; };
   }
   void scales(int64_t step, F32* values) const { copy(panel[step].scales, values); }
   void offsets(int64_t step, F32* values) const { copy(panel[step].offsets, values); }
 
   static void copy(const F32* source, F32* values) {
     OPKILN_UNROLL
-    for (int v = 0; v < kVectors; ++v) values[v] = source[v];
+    for (int v = 0; v < kVectors; ++v) values[v] = source[kFirst + v];
   }
 };
 
@@ -56,9 +64,13 @@ template <class Dot, int Quads, int Tokens, bool HasOffsets>
 __attribute__((flatten, noinline)) void panel_kernel(const StepOf<Dot, Quads>* panel, int steps,
                                                      const Int8Step* x, Upcoming upcoming,
                                                      float* sums) {
-  accumulate<Dot, Tokens>(
-      PanelSource<Dot, Quads, Tokens, HasOffsets>{panel, x + Tokens * kChunkSteps, upcoming}, 0,
-      steps, HasOffsets, x, sums);
+  const Int8Step* const next = x + Tokens * kChunkSteps;
+  accumulate<Dot, Tokens>(PanelSource<Dot, Quads, Tokens, HasOffsets, 0>{panel, next, upcoming}, 0,
+                          steps, HasOffsets, x, sums);
+  if constexpr (kPasses == 2) {
+    accumulate<Dot, Tokens>(PanelSource<Dot, Quads, Tokens, HasOffsets, 1>{panel, next, upcoming},
+                            0, steps, HasOffsets, x, sums);
+  }
 }
 
 // Operand `index` of a tile's step. A half's codes are every other byte of all eight quads, and are

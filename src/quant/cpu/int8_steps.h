@@ -8,16 +8,29 @@
 
 namespace opkiln::quant::OPKILN_SIMD {
 
+// A step's dot products are whole numbers, which Arm has as floats. dot/neon.h says why.
+#if defined(__x86_64__)
+using Start = int32_t;
+using StepDots = I32;
+inline constexpr Start kNoStart = 0;
+OPKILN_ALWAYS_INLINE F32 as_floats(StepDots dots) { return simd::to_float(dots); }
+#else
+using Start = float;
+using StepDots = F32;
+inline constexpr Start kNoStart = -0x1.8p23F;
+OPKILN_ALWAYS_INLINE F32 as_floats(StepDots dots) { return dots; }
+#endif
+
 struct Int8Step {
   int32_t quads[kQuads];
   float scale;
-  int32_t start;  // The integer sums start here, which takes the zero point off the codes.
-  float sum;      // Of the rounded values: what an offset multiplies.
+  Start start;  // Added to each dot product, which takes the zero point off the codes.
+  float sum;    // Of the rounded values: what an offset multiplies.
 };
 
 template <bool Starts>
-OPKILN_ALWAYS_INLINE int32_t start_of(const Int8Step& step) {
-  return Starts ? step.start : 0;
+OPKILN_ALWAYS_INLINE Start start_of(const Int8Step& step) {
+  return Starts ? step.start : kNoStart;
 }
 
 // `zero_point` is that of the codes as the dot product sees them.

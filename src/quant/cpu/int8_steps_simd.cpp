@@ -37,7 +37,7 @@ void write_sums(const I32* lanes, int count, int zero_point, Int8Step* steps) {
     int32_t sums[kLanes];
     simd::store(sums, reduce_each(lanes + first, std::plus<>()));
     for (int index = first; index < std::min(count, first + kLanes); ++index) {
-      steps[index].start = -zero_point * sums[index - first];
+      steps[index].start = kNoStart + static_cast<Start>(-zero_point * sums[index - first]);
       steps[index].sum = steps[index].scale * static_cast<float>(sums[index - first]);
     }
   }

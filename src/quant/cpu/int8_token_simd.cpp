@@ -17,7 +17,7 @@ struct Int8Dots {
                                      F32 (&dots)[Steps][kTileVectors]) const {
     OPKILN_UNROLL
     for (int step = 0; step < Steps; ++step) {
-      I32 sums[1][kTileVectors];
+      StepDots sums[1][kTileVectors];
       Dot::template multiply<kQuads, true>(
           [&](int index, int v) {
             return step == 0 ? streamed_operand<Dot>(tile, index, v, upcoming)
@@ -25,7 +25,7 @@ struct Int8Dots {
           },
           x + step, sums);
       OPKILN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) dots[step][v] = simd::to_float(sums[0][v]);
+      for (int v = 0; v < kTileVectors; ++v) dots[step][v] = as_floats(sums[0][v]);
     }
   }
 };

@@ -2,8 +2,8 @@
 //
 // Dot::quad() unpacks one quad of one of a tile's kPlanes. A step's operands are Quads of them for
 // each plane, in the order of quad_of(). multiply() takes those through operand(index, vector) and
-// gives, for Vectors x Tokens sums, codes . activations, added to the step's start if Starts. Each
-// sum takes kSumRegisters while it is made.
+// gives, for Vectors x Tokens sums, codes . activations, added to the step's start if Starts, as
+// StepDots. Each sum takes kSumRegisters while it is made.
 //
 // Dot::Panel multiplies unpacked operands, and several widths share it. A panel holds operands as
 // its arranged() gives them, and is multiplied by its kPanelTokens at a time.

@@ -19,37 +19,52 @@ struct I8mmPanel : NeonDot<7> {
 
   template <int Quads, bool Starts, int Tokens, int Vectors, class Operand>
   static OPKILN_ALWAYS_INLINE void multiply(const Operand& operand, const Int8Step* x,
-                                            I32 (&sums)[Tokens][Vectors]) {
+                                            F32 (&sums)[Tokens][Vectors]) {
     constexpr int kPairs = (Tokens + 1) / 2;
-    int32x4_t blocks[kPairs][Vectors][2];
+    I32 values[kPairs][Quads / 2];
     OPKILN_UNROLL
-    for (int index = 0; index < Quads; ++index) {
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const int second = std::min(2 * pair + 1, Tokens - 1);
       OPKILN_UNROLL
-      for (int pair = 0; pair < kPairs; ++pair) {
-        const Int8Step& first = x[2 * pair * kChunkSteps];
-        const Int8Step& second = x[std::min(2 * pair + 1, Tokens - 1) * kChunkSteps];
-        const int8x16_t values = vreinterpretq_s8_s32(vcombine_s32(
-            vld1_s32(first.quads + (index & ~1)), vld1_s32(second.quads + (index & ~1))));
+      for (int quad = 0; quad < Quads; quad += 4) {
+        const I32 a = simd::load(x[2 * pair * kChunkSteps].quads + quad);
+        const I32 b = simd::load(x[second * kChunkSteps].quads + quad);
+        values[pair][quad / 2] = half_of_each(0, a, b);
+        values[pair][quad / 2 + 1] = half_of_each(1, a, b);
+      }
+    }
+    OPKILN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      F32 blocks[kPairs][2];
+      OPKILN_UNROLL
+      for (int index = 0; index < Quads; ++index) {
+        const U32 codes = operand(index, v);
         OPKILN_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          int32x4_t& block = blocks[pair][v][index % 2];
-          if (index < 2)
-            block = vcombine_s32(vdup_n_s32(start_of<Starts>(first)),
-                                 vdup_n_s32(start_of<Starts>(second)));
-          block = vmmlaq_s32(block, values, vreinterpretq_s8_u32(operand(index, v)));
+        for (int pair = 0; pair < kPairs; ++pair) {
+          F32& block = blocks[pair][index % 2];
+          if (index < 2) block = empty_sum();
+          asm volatile("smmla %0.4s, %1.16b, %2.16b"
+                       : "+w"(block)
+                       : "w"(values[pair][index / 2]), "w"(codes));
         }
       }
-    }
-    OPKILN_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
       OPKILN_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        const int64x2_t low = vreinterpretq_s64_s32(blocks[t / 2][v][0]);
-        const int64x2_t high = vreinterpretq_s64_s32(blocks[t / 2][v][1]);
-        sums[t][v] =
-            vreinterpretq_s32_s64(t % 2 == 0 ? vzip1q_s64(low, high) : vzip2q_s64(low, high));
-      }
+      for (int t = 0; t < Tokens; ++t)
+        sums[t][v] = half_of_each(t % 2, blocks[t / 2][0], blocks[t / 2][1]);
     }
+    add_starts<Starts>(x, sums);
+  }
+
+  // The low or the high halves. For the first, Clang would make a copy and an insertion.
+  template <class Vector>
+  static OPKILN_ALWAYS_INLINE Vector half_of_each(int half, Vector a, Vector b) {
+    Vector both;
+    if (half == 0) {
+      asm volatile("zip1 %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(a), "w"(b));
+    } else {
+      asm volatile("zip2 %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(a), "w"(b));
+    }
+    return both;
   }
 };
 
