@@ -17,13 +17,12 @@ if limit := _PEERS_LIMITS.get(os.environ.get("OPKILN_ISA", "")):
 import torch  # noqa: E402
 
 import opkiln  # noqa: E402
-from opkiln._bench.method import Pass, median_seconds  # noqa: E402
+from opkiln._bench.method import each_of, median_seconds  # noqa: E402
 from opkiln._ops import native  # noqa: E402
 
 SCHEMES = [(4, "int8"), (8, "int8"), (4, "float")]
 AMX_SHAPES = [(tokens, 4096, 4096) for tokens in (8, 16, 32, 64, 256, 1024)]
 SHAPES = [(512, 4096, 4096), (1500, 384, 1536)]
-CALLS = 3
 MOST_ERROR = 0.02
 
 
@@ -46,7 +45,9 @@ def row(tokens: int, inputs: int, outputs: int, dtype: torch.dtype, rounds: int)
         if not (error := (products[-1]() - exact).norm() / exact.norm()) < MOST_ERROR:
             raise SystemExit(f"{bits} bits, {activations}: the error is {error}")
     products += dense_products(x, w.to(dtype))
-    passes = [Pass(lambda it=it: [it() for _ in range(CALLS)][-1], CALLS) for it in products]
+    # Waking many threads takes as long as several short calls.
+    calls = torch.get_num_threads()
+    passes = [each_of([it] * calls, lambda product: product()) for it in products]
     seconds = median_seconds(passes, rounds)
     dense = min(seconds[len(SCHEMES) :])
     speeds = " | ".join(f"{dense / own:.2f}" for own in seconds[: len(SCHEMES)])

@@ -87,14 +87,25 @@ Status panel_gemm(const FloatRows& x, const PanelSource& weights,
     std::fill_n(sums, tokens * kPanelWidth, 0.0F);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       weights.fill(first_output, chunk * kPanelDepth, depth_of(chunk), panel);
+      // The results go out as they are made, so their lines arrive during the arithmetic.
+      const bool is_last = chunk + 1 == chunks;
       for (int64_t token = 0; token < tokens; token += kTokens) {
+        const int64_t rows = std::min<int64_t>(kTokens, tokens - token);
+        for (int64_t row = 0; is_last && row < rows; ++row) {
+          for (int column = 0; column < kPanelWidth; column += 16) {
+            y.prefetch_for_store(first_token + token + row, first_output + column);
+          }
+        }
         visit_count<kTokens>(tokens - token, [&](auto count) {
           multiply<count()>(panel, input(chunk, first_token + token), depth_of(chunk),
                             sums + token * kPanelWidth);
         });
+        if (!is_last) continue;
+        store_sums<kPanelWidth>(sums + token * kPanelWidth, rows, bias, y, first_token + token,
+                                first_output);
       }
     }
-    store_sums<kPanelWidth>(sums, tokens, bias, y, first_token, first_output);
+    if (chunks == 0) store_sums<kPanelWidth>(sums, tokens, bias, y, first_token, first_output);
   });
   return Status::success();
 }

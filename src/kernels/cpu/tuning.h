@@ -76,10 +76,10 @@ inline constexpr Crossovers kCrossovers[kIsaCount] = {
     //                int8    float   before AMX
     /* reference  */ { 0, 0,   0,  0},
     /* avx2       */ {32, 4,  24,  8},
-    /* avx512     */ { 8, 8,  16, 16},
+    /* avx512     */ {16, 8,  16, 16},
     /* neon       */ { 4, 4,   8,  8},
     /* i8mm       */ { 4, 4,   8,  8},
-    /* avxvnni    */ {32, 4,  24,  8},
+    /* avxvnni    */ {16, 4,  24,  8},
     /* avx512vnni */ { 8, 8,  16, 16},
     /* amx        */ { 8, 8,  16, 16,  16, 4},
 };
