@@ -21,11 +21,12 @@ from opkiln._quant.calibrate.folding import Fold
 from opkiln._quant.calibrate.gptq import Solver
 from opkiln._quant.calibrate.hessian import Moments
 from opkiln._quant.calibrate.layer import SMOOTHED, Layer, replacing_forward
-from opkiln._quant.calibrate.lockstep import Call
+from opkiln._quant.calibrate.lockstep import Call, release_freed_memory
 from opkiln._quant.calibrate.smoothing import choose_smoothing, needs_float_activations
 from opkiln._quant.calibrate.trace import Stage, input_of
 from opkiln._quant.weight import join_rows, row_blocks
 
+_LARGE_INPUT = 2**23  # Bytes. With smaller ones, releasing memory costs more time than it is worth.
 _DAMPING = 0.01
 # A tied embedding pays for every move of the output layer's weight, whatever the inputs say.
 _TIED_DAMPING = 0.3
@@ -62,6 +63,7 @@ class Compensation:
                 if stage := next((it for it in self._stages if it in places), None):
                     self._pass(stage, examples, pairs)
         self._in_float.clear()
+        release_freed_memory()
         for stage in self._stages:
             if stage.layers[0] in self._pending:
                 self._solve(stage)
@@ -86,10 +88,10 @@ class Compensation:
                 self._moments[stage].add(*inputs)
         self._in_float.clear()
         self._solve(stage)
-        for calls in zip(*pairs, strict=True):  # One kind, then the other, for the caches' sake.
-            for call in calls:
-                if call.waits_at is stage:
-                    call.advance()
+        for call in (call for pair in pairs for call in pair if call.waits_at is stage):
+            call.advance()
+            if call.input is not None and call.input.nbytes > _LARGE_INPUT:
+                release_freed_memory()
 
     def _forward(self, layer: Layer, module: Any, quantized: Any, *args: Any, **kwargs: Any) -> Any:
         call, example, is_float = self._calls[threading.current_thread()]

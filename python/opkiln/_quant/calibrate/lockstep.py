@@ -5,6 +5,7 @@ that one pass over any module, with no knowledge of its structure. Threads serve
 one runs at a time, so results repeat.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -61,3 +62,9 @@ class Call:
         self._may_run.release()
         if self.thread.ident is not None:
             self.thread.join()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread frees for that thread, which can double the memory in use."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
