@@ -82,8 +82,7 @@ def measure_sensitivities(
         if is_linear:
             reach = _uncompensated_power(x.float().reshape(-1, x.shape[-1]))
         else:  # An embedding's scale, if it has one, magnifies its error too.
-            rows = layer.modules[0].packed.weight()
-            reach = noises[layer][x.flatten()] * _gain(y, rows, x)
+            reach = noises[layer][x.flatten()] * _gain(y, layer.weight, x)
 
         def record(gradient: torch.Tensor) -> None:
             squares = gradient.float().reshape(len(reach), -1).square()

@@ -7,7 +7,7 @@ import torch
 
 from opkiln._quant.calibrate.hessian import factor
 from opkiln._quant.rules import Scheme
-from opkiln._quant.weight import PackedWeight, join_rows, pack_weight, row_blocks
+from opkiln._quant.weight import PackedWeight, join_rows, pack_weight
 
 _CANDIDATES = 24
 _LONGEST_TRIAL = 64  # Columns. A longer group's scale is chosen with no compensation.
@@ -48,7 +48,7 @@ class Solver:
 
     def quantize(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:
         """``w`` times the smoothing, with scales of ``dtype``."""
-        blocks = w.split(_ROWS_AT_ONCE) if w.is_cpu else [w[it] for it in row_blocks(*w.shape)]
+        blocks = w.split(_ROWS_AT_ONCE) if w.is_cpu else [w]
         return join_rows([self._quantize_rows(block, scheme, dtype) for block in blocks])
 
     def _quantize_rows(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:

@@ -1,5 +1,6 @@
 """A language model's examples: windows of a text, or of one that the model writes."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,12 +95,13 @@ def _continue(
 ) -> torch.Tensor:
     """Not by ``model.generate``, which follows the model's settings and the global seed."""
     ids, cache = prompts.to(model.device), None
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for _ in range(count):
         if cache is None:
             output = model(ids, use_cache=True)
         else:
-            output = model(ids[:, -1:], past_key_values=cache, use_cache=True)
-        cache = getattr(output, "past_key_values", None)
+            output = model(ids[:, -1:], use_cache=True, **{name: cache})
+        cache = getattr(output, name, None)
         sums = output.logits[:, -1].float().softmax(dim=1).cumsum_(dim=1)
         draws = torch.rand(len(ids), 1, generator=generator).to(sums.device) * sums[:, -1:]
         ids = torch.cat([ids, torch.searchsorted(sums, draws).clamp_(max=sums.shape[1] - 1)], 1)
