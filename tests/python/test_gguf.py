@@ -105,6 +105,21 @@ def test_a_split_float_file_through_every_command(kind, tmp_path, capsys, monkey
         assert (result["prompt"], result["tokens"]) == ([30, 2, 6], expected.tokens), model
 
 
+@pytest.mark.parametrize("name", gguf_file.REENCODED_TYPES)
+def test_another_type_is_encoded_again_at_8_bits_with_a_message(name, tmp_path):
+    kind, random = Kind[name], np.random.default_rng(0)
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(256, size=(40_000, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    data = blocks[(peaks > 0.01) & (peaks < 1)][: 32 * 256 // block].reshape(32, -1)
+    path = rewrite(tmp_path / "a.gguf", change=lambda tensors: tensors.update({UP: (data, kind)}))
+    with pytest.warns(UserWarning, match=rf"a\.gguf: .* 8 bits.*: {name} in blk\.1\.ffn_up$"):
+        layer = opkiln.load_model(path, dtype=torch.float32).model.layers[1].mlp.up_proj
+    expected = torch.from_numpy(gguf.dequantize(data, kind))
+    assert relative_error(layer.packed.weight().dequantize(), expected) < 0.01
+
+
 def test_a_bias_that_the_file_lacks_is_zero(tmp_path):
     def with_bias(value):
         def change(tensors):
@@ -213,7 +228,7 @@ UP = "blk.1.ffn_up.weight"
         ({}, lambda t: t.update({"blk.0.ffn_up.scale": (STEPS, Kind.F32)}), "up_proj.scale"),
         ({}, lambda t: t.update({"rope_factors_long.weight": (STEPS, Kind.F32)}), "holds rope_f"),
         ({}, lambda t: t.pop(UP), r"layers\.1\.mlp\.up_proj\.weight is missing"),
-        ({}, lambda t: t.update({UP: (np.zeros((32, 144), np.uint8), Kind.IQ4_NL)}), "is IQ4_NL"),
+        ({}, lambda t: t.update({UP: (np.zeros((32, 292), np.uint8), Kind.Q8_K)}), "is Q8_K"),
         ({}, lambda t: t.update({UP: (np.full((32, 144), 255, np.uint8), Kind.Q4_K)}), "NaN"),
     ],
 )

@@ -10,6 +10,7 @@ import logging
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Sequence
 
 from opkiln._base.files import cleaning_up_on_sigterm
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             importlib.import_module(f"{flags.__name__}.{module.name}").add_parser(subcommands)
     options = parser.parse_args(arguments)
     hide_import_notices()
+    warnings.formatwarning = lambda message, *_, **__: f"opkiln: warning: {message}\n"
     try:
         command = importlib.import_module(f"{__name__}.{options.command}")
         with cleaning_up_on_sigterm():

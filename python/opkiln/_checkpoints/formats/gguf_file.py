@@ -16,9 +16,14 @@ from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
 from opkiln._checkpoints.names import numbered_parts
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.snapshot import OpenFile
-from opkiln._quant.weight import PackedWeight, join_rows, row_blocks
+from opkiln._quant.weight import PackedWeight, join_rows, quantize_rows, row_blocks
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# The gguf package decodes these, and no packed weight holds their values exactly.
+REENCODED_TYPES = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+    *("TQ1_0", "TQ2_0", "MXFP4"),
+)
 
 # Real files have under 100 keys, 2,000 tensors and a million merges.
 _MAX_ENTRIES = 2**16
@@ -92,10 +97,16 @@ class GgufTensor:
     def pack(self) -> PackedWeight:
         if len(self.shape) != 2:
             raise ValueError(f"only matrices can be quantized, got shape {list(self.shape)}")
+        if self.type_name in REENCODED_TYPES:
+            return quantize_rows(self._dequantize, self.shape, 8, 32, True)
         _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type_name]]
         pack = BLOCK_TYPES[self.type_name].pack
         blocks = row_blocks(*self.shape)
         return join_rows([pack(self._bytes(rows).unflatten(1, (-1, size))) for rows in blocks])
+
+    def _dequantize(self, rows: slice) -> torch.Tensor:
+        kind = gguf.GGMLQuantizationType[self.type_name]
+        return torch.from_numpy(gguf.dequantize(self._bytes(rows).numpy(), kind))
 
     def _bytes(self, rows: slice) -> torch.Tensor:
         # The builder may have made meta the default device.
@@ -141,10 +152,9 @@ def _tensor(
     file: OpenFile, name: str, shape: tuple[int, ...], number: int, start: int
 ) -> GgufTensor:
     kind = next((it.name for it in gguf.GGMLQuantizationType if it == number), f"type {number}")
-    if kind not in FLOAT_TYPES and kind not in BLOCK_TYPES:
-        known = ", ".join([*BLOCK_TYPES, *FLOAT_TYPES])
+    if kind not in (known := [*BLOCK_TYPES, *REENCODED_TYPES, *FLOAT_TYPES]):
         raise CheckpointError(
-            file.path, f"{name} is {kind}, which opkiln can't import (it reads: {known})"
+            file.path, f"{name} is {kind}, which opkiln can't import (it reads: {', '.join(known)})"
         )
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     if not shape or 0 in shape or shape[-1] % block != 0:

@@ -2,13 +2,19 @@
 
 import dataclasses
 import re
+import warnings
 from pathlib import Path
 
 import torch
 
 from opkiln._checkpoints.contents import Contents, Dense, Packed, import_each
 from opkiln._checkpoints.formats.gguf_config import config_of, layers_with_bias
-from opkiln._checkpoints.formats.gguf_file import FLOAT_TYPES, GgufTensor, read_file
+from opkiln._checkpoints.formats.gguf_file import (
+    FLOAT_TYPES,
+    REENCODED_TYPES,
+    GgufTensor,
+    read_file,
+)
 from opkiln._checkpoints.formats.gguf_tokenizer import TokenizerFiles, token_ids
 from opkiln._checkpoints.settings import Settings
 
@@ -60,6 +66,7 @@ def read_contents(path: Path) -> Contents:
                 dense[bias] = _Zeros(path, tensor.shape[:1])
     # llama.cpp rounds activations to 8 bits too.
     layers = import_each(path, list(packed), lambda name: Packed(packed[name].pack(), "int8"))
+    _tell_of_reencoding(path, tensors)
 
     ids = token_ids(metadata)
     generation = {
@@ -74,6 +81,19 @@ def read_contents(path: Path) -> Contents:
         generation=Settings(ids | {key: it for key, it in generation.items() if it}, path),
         tokenizer_files=TokenizerFiles(metadata),
     )
+
+
+def _tell_of_reencoding(path: Path, tensors: dict[str, GgufTensor]) -> None:
+    parts = []
+    for kind in REENCODED_TYPES:
+        if names := [name for name, tensor in tensors.items() if tensor.type_name == kind]:
+            parts.append(f"{kind} in {', '.join(it.removesuffix('.weight') for it in names)}")
+    if parts:
+        warnings.warn(
+            f"{path}: some tensors are encoded again at 8 bits, which changes them by under 1% "
+            f"and takes more memory: {'; '.join(parts)}",
+            stacklevel=2,
+        )
 
 
 def _rename(name: str, metadata: Settings) -> str:
