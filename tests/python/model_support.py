@@ -17,17 +17,24 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+ONE_WINDOW = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA3 = {
     "head_dim": 32,
     "query_pre_attn_scalar": 400,
-    "sliding_window": 40,
-    "layer_types": ["sliding_attention", "full_attention"],
+    **ONE_WINDOW,
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     },
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+GRANITE = {
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 8,
+}
+SMALL_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -35,6 +42,13 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 48, "rope_parameters": YARN, "max_position_embeddings": 2048}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "granite": ("granite", GRANITE),
+    "ministral": ("ministral", {"head_dim": 32} | ONE_WINDOW),
+    "phi4": ("phi3", {"sliding_window": 40} | SMALL_IDS),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layers": [1, 0], "use_sliding_window": True} | ONE_WINDOW | SMALL_IDS,
+    ),
 }
 
 

@@ -51,7 +51,8 @@ def test_logits_match_transformers_through_prefill_and_decode(family, device):
 @needs_executorch
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_exported_program_matches_transformers(family, tmp_path):
-    model, twin = with_twin(tiny_model(family), rules={"layers.0.self_attn.v_proj": {"bits": 6}})
+    layer = "qkv_proj" if family == "phi4" else "v_proj"
+    model, twin = with_twin(tiny_model(family), rules={f"layers.0.self_attn.{layer}": {"bits": 6}})
     assert worst_error(exported(model, tmp_path), twin) < 3e-3
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from model_support import decoder_of, tiny_model, with_twin, worst_error
+from model_support import SMALL_IDS, decoder_of, tiny_model, with_twin, worst_error
 
 import opkiln
 from support import needs_executorch, relative_error, run_runner
@@ -15,7 +15,6 @@ LONGROPE = {
     "long_factor": [4.0] * 16,
     "original_max_position_embeddings": SWITCH,
 }
-SMALL_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 KINDS = {
     "sliding window and soft caps": ("gemma2", {"sliding_window": 40, "head_dim": 32}),
     "dynamic RoPE": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),

@@ -29,7 +29,7 @@ class SelfAttention:
         if 2 * len(own.rotation.frequencies) != size:
             raise NotFusable("its RoPE rotates only a part of each head")
         self.spec = own
-        self.qkv = projections.concatenate_linears(own.query, own.key, own.value)
+        self.qkv = projections.concatenate_linears(*own.qkv)
         self.output = projections.linear(own.output)
         self._scales = cache_scales(own, self.qkv, norm, spec)
 
@@ -57,7 +57,7 @@ class SelfAttention:
 
 class GatedMlp:
     def __init__(self, own: Mlp, projections: Projections) -> None:
-        self.gate_and_up = projections.concatenate_linears(own.gate, own.up)
+        self.gate_and_up = projections.concatenate_linears(*own.gate_and_up)
         self.output = projections.linear(own.down)
         self._activation = own.activation
 
@@ -107,10 +107,12 @@ class Transformer:
             x = mixer.output(x)
             if block.post_norm is not None:
                 x, _ = _normalize(block.post_norm, x)
+            if block.scale != 1:
+                x = call(ops._scale.default, x, block.scale, self.spec.dtype)
         logits = self.head(_normalize(self.spec.norm, x, residual)[0])
-        if self.spec.dtype == torch.float32:
+        if self.spec.dtype == torch.float32 and self.spec.logit_scale == 1:
             return logits
-        return call(ops._scale.default, logits, 1.0, torch.float32)
+        return call(ops._scale.default, logits, self.spec.logit_scale, torch.float32)
 
     def read_cache(
         self, state: Sequence[torch.Tensor], length: int

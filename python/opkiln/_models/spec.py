@@ -31,9 +31,7 @@ class Rotation:
 class Attention:
     """Causal, grouped-query attention. A projection is any module of declared ops."""
 
-    query: nn.Module
-    key: nn.Module
-    value: nn.Module
+    qkv: list[nn.Module]  # Their outputs, side by side, are the queries, keys and values.
     output: nn.Module
     heads: int
     key_heads: int
@@ -48,19 +46,19 @@ class Attention:
 class Mlp:
     """``down(activation(gate(x)) * up(x))``."""
 
-    gate: nn.Module
-    up: nn.Module
+    gate_and_up: list[nn.Module]
     down: nn.Module
     activation: Literal["silu", "gelu_tanh"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:
-    """``x + post_norm(mixer(norm(x)))``. A transformer's layer is two of these."""
+    """``x + scale * post_norm(mixer(norm(x)))``. A transformer's layer is two of these."""
 
     norm: Norm
     mixer: Attention | Mlp
     post_norm: Norm | None = None
+    scale: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,3 +71,4 @@ class Spec:
     dtype: torch.dtype  # Of the activations.
     device: torch.device
     embedding_scale: float = 1.0
+    logit_scale: float = 1.0

@@ -4,16 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from opkiln._models.families import parts
-from opkiln._models.spec import Attention, Block, Rotation, Spec
+from opkiln._models.spec import Attention, Block, Mlp, Rotation, Spec
 
 
-def spec_of(model: Any, attention: Callable[[Any, Rotation], Attention] = parts.attention) -> Spec:
-    """A family that differs only in its attention passes its own reader of that."""
+def spec_of(
+    model: Any,
+    attention: Callable[[Any, Rotation], Attention] = parts.attention,
+    mlp: Callable[[Any], Mlp] = parts.mlp,
+) -> Spec:
+    """A family that differs only in its attention or MLP passes its own reader of that."""
     rotation = parts.rotation(model.model.rotary_emb)
     blocks = []
     for layer in parts.layers(model):
         blocks.append(
             Block(parts.norm(layer.input_layernorm), attention(layer.self_attn, rotation))
         )
-        blocks.append(Block(parts.norm(layer.post_attention_layernorm), parts.mlp(layer.mlp)))
+        blocks.append(Block(parts.norm(layer.post_attention_layernorm), mlp(layer.mlp)))
     return parts.spec(model, blocks, parts.norm(model.model.norm))

@@ -45,9 +45,11 @@ def attention(
     rotation: Rotation,
     window: int | None = None,
     head_norms: tuple[Norm, Norm] | None = None,
+    qkv: list[nn.Module] | None = None,
 ) -> Attention:
     return Attention(
-        *(module.q_proj, module.k_proj, module.v_proj, module.o_proj),
+        qkv or [module.q_proj, module.k_proj, module.v_proj],
+        module.o_proj,
         heads=module.config.num_attention_heads,
         key_heads=module.config.num_key_value_heads,
         head_size=module.head_dim,
@@ -58,10 +60,14 @@ def attention(
     )
 
 
-def mlp(module: Any) -> Mlp:
-    if (name := type(module.act_fn).__name__) not in _ACTIVATIONS:
+def activation(module: Any) -> Literal["silu", "gelu_tanh"]:
+    if (name := type(module).__name__) not in _ACTIVATIONS:
         raise NotFusable(f"its activation is {name}")
-    return Mlp(module.gate_proj, module.up_proj, module.down_proj, _ACTIVATIONS[name])
+    return _ACTIVATIONS[name]
+
+
+def mlp(module: Any) -> Mlp:
+    return Mlp([module.gate_proj, module.up_proj], module.down_proj, activation(module.act_fn))
 
 
 def spec(model: Any, blocks: list[Block], norm: Norm, embedding_scale: float | None = None) -> Spec:

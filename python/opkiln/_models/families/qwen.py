@@ -1,4 +1,4 @@
-"""Qwen 2 and 3: a Llama with a window for each layer. Qwen 3 normalizes each query and key."""
+"""Qwen 2, Qwen 3 and Ministral: a Llama with a window for each layer. Qwen 3 norms each head."""
 
 from typing import Any
 

@@ -11,6 +11,7 @@ from opkiln._models.spec import NotFusable
 
 # These are recorded as they are, or checked by their family.
 _LAYERS = re.compile(r"(_proj|lm_head|embed_tokens)(\.|$)")
+_PLAIN = (nn.Dropout, nn.ModuleList, nn.SiLU)
 _ATTENTION_KERNELS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
 
 
@@ -20,7 +21,9 @@ def check_unmodified(model: Any) -> None:
         # transformers' own stay in place once it has returned hidden states, and are then idle.
         if "forward" in vars(module) or not all(map(_is_from_transformers, hooks)):
             raise NotFusable(f"its {name} has a hook or a patched forward")
-        is_known = _is_from_transformers(type(module)) or type(module) in (nn.ModuleList, nn.SiLU)
+        if isinstance(module, nn.Dropout) and module.training and module.p > 0:
+            raise NotFusable(f"its {name} drops values, as the model is in training mode")
+        is_known = _is_from_transformers(type(module)) or type(module) in _PLAIN
         if not is_known and not _LAYERS.search(name):
             raise NotFusable(f"its {name} is a {type(module).__name__}")
     if "forward" in vars(model):
