@@ -2,8 +2,8 @@ if(NOT TARGET executorch::runtime)
   message(FATAL_ERROR "opkiln-run links ExecuTorch's wheel; configure with -DOPKILN_RUNNER=OFF.")
 endif()
 
-add_library(opkiln_run_objects OBJECT generate.cpp npy.cpp op_libraries.cpp options.cpp output.cpp
-  profiler.cpp report.cpp run.cpp tensors.cpp)
+add_library(opkiln_run_objects OBJECT generate.cpp mapping.cpp npy.cpp op_libraries.cpp options.cpp
+  output.cpp profiler.cpp report.cpp run.cpp tensors.cpp)
 target_link_libraries(opkiln_run_objects PUBLIC opkiln_session ${CMAKE_DL_LIBS})
 
 if(SKBUILD)

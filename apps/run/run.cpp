@@ -1,12 +1,10 @@
 #include "run.h"
 
-#include <unistd.h>
-
-#include <csignal>
 #include <cstdio>
 #include <exception>
 
 #include "generate.h"
+#include "mapping.h"
 #include "op_libraries.h"
 #include "options.h"
 #include "tensors.h"
@@ -23,14 +21,6 @@ bool generates_text(const Program& program, const Options& options) {
   return options.inputs.size() <= 1 && text::TextModel::is_one(program);
 }
 
-void report_lost_mapping(int /*signal*/) {
-  constexpr char kMessage[] =
-      "opkiln-run: bus error: was the program's file cut short while it was memory-mapped? "
-      "--no-mmap reads it first\n";
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage, sizeof(kMessage) - 1);
-  _exit(1);
-}
-
 void run(const Options& options) {
   if (options.help) {
     std::fputs(kUsage, stdout);
@@ -43,7 +33,7 @@ void run(const Options& options) {
   Profiler profiler;
   // A conversation is long enough for its file to change, and for the copy not to matter.
   const bool maps = options.mmap.value_or(!options.text.chat);
-  if (maps) std::signal(SIGBUS, report_lost_mapping);
+  if (maps) explain_crashes_if_changed(options.program);
   Program program(options.program, maps, options.profile ? &profiler : nullptr);
   const auto use = generates_text(program, options) ? generate_text : run_on_tensors;
   use(program, options, profiler, start);

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import damage
 import numpy as np
 import pytest
 import torch
+from checkpoint_support import DATA
 from torch.testing import assert_close
 
 import opkiln
@@ -83,6 +85,20 @@ def test_loading_prints_nothing(files):
     code = "import opkiln, sys; opkiln.load_program(sys.argv[1])"
     result = subprocess.run([sys.executable, "-c", code, files[0]], capture_output=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
+
+
+@pytest.mark.parametrize("changes", [True, False])
+def test_a_crash_under_a_changed_mapping_is_an_error(changes, tmp_path):
+    path = shutil.copyfile(DATA / "text_v1.pte", tmp_path / "model.pte")
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([RUNNER, path], cwd=tmp_path, **pipes) as runner:
+        runner.stdin.write(bytes(2**21))  # More than a pipe holds, so it has loaded the program.
+        if changes:
+            os.truncate(path, 100)
+        runner.send_signal(signal.SIGSEGV)
+        message = runner.communicate()[1]
+    assert runner.returncode == (1 if changes else -signal.SIGSEGV)
+    assert (b"changed while it was memory-mapped" in message) == changes
 
 
 def test_the_runner_spares_what_it_reads(files):

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <cstring>
 #include <stdexcept>
-#include <tuple>
 
 namespace opkiln::executorch_runtime {
 namespace {
@@ -15,14 +14,6 @@ namespace {
 namespace et = ::executorch::runtime;
 
 constexpr size_t kMaxRead = size_t{1} << 30;  // macOS refuses a read of 2 GiB.
-
-auto version_of(const struct stat& file) {
-#if defined(__APPLE__)
-  return std::tuple(file.st_size, file.st_mtimespec.tv_sec, file.st_mtimespec.tv_nsec);
-#else
-  return std::tuple(file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec);
-#endif
-}
 
 }  // namespace
 
@@ -93,8 +84,7 @@ void ProgramFile::copy(uint64_t offset, size_t size, void* buffer) const {
 void ProgramFile::check_unchanged(const char* during) const {
   struct stat now = {};
   if (fstat(descriptor(), &now) != 0) fail(std::strerror(errno));
-  if (version_of(now) != version_of(opened_))
-    fail(std::string("it changed while it was ") + during);
+  if (!is_same_version(opened_, now)) fail(std::string("it changed while it was ") + during);
 }
 
 void ProgramFile::fail(const std::string& reason) const {

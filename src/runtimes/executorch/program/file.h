@@ -11,6 +11,19 @@
 
 namespace opkiln::executorch_runtime {
 
+// Whether a file kept its size and its time of modification.
+inline bool is_same_version(const struct stat& before, const struct stat& now) {
+#if defined(__APPLE__)
+  const timespec first = before.st_mtimespec;
+  const timespec second = now.st_mtimespec;
+#else
+  const timespec first = before.st_mtim;
+  const timespec second = now.st_mtim;
+#endif
+  return before.st_size == now.st_size && first.tv_sec == second.tv_sec &&
+         first.tv_nsec == second.tv_nsec;
+}
+
 // A .pte, opened once. Each part is read when ExecuTorch asks for it, so a delegate that repacks
 // its weights never has them all twice.
 class ProgramFile final : public ::executorch::runtime::DataLoader {
