@@ -6,6 +6,7 @@ import pickle
 import sys
 
 import architectures
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,7 @@ def test_reading_the_weight_gives_its_values(mode):
         assert (w.dtype, w.shape, w.bits, w.requires_grad) == (x.dtype, (24, 64), 4, False)
         for read in (
             lambda w: x @ w.T,
+            lambda w: F.linear(x, w, x[:, :1]),
             lambda w: w.data[2:5].float().sum(1),
             lambda w: torch.cat([w, w.detach()]).clone().mul_(2),
             lambda w: torch.zeros_like(w).copy_(w.contiguous()),
@@ -77,6 +79,14 @@ def test_a_write_to_the_weight_is_refused(write, mode):
     with mode(), pytest.raises(RuntimeError, match=r"read-only.*rule of quantize_"):
         write(layer)
     assert torch.equal(layer.weight, before)
+
+
+def test_the_weights_array_is_read_only_too():
+    weight = quantized(nn.Linear(32, 8)).weight
+    with pytest.raises(ValueError, match="read-only"):
+        weight.detach().numpy()[0] = 0
+    assert np.array(weight).flags.writeable
+    assert np.array_equal(weight, weight.dequantize())
 
 
 def test_subclasses_keep_their_behaviour_or_stay_in_float():

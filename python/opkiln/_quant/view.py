@@ -121,9 +121,13 @@ class WeightView(nn.Parameter):
             return function(vars(args[0]).setdefault("_pinned", args[0]._read()[1]))
         if function is F.linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            if isinstance(weight := named["weight"], cls) and not weight._slice:
+            weight, bias = named["weight"], named.get("bias")
+            is_plain = bias is None or bias.shape == weight.shape[:1]  # F.linear broadcasts others.
+            if isinstance(weight, cls) and not weight._slice and is_plain:
                 x = tree_map_only(cls, torch.clone, named["input"])
-                return weight.holder._multiply(x, named.get("bias"))
+                return weight.holder._multiply(x, bias)
+        if name in ("numpy", "__array__"):
+            return _as_array(function, args, kwargs)
         return _call_on_values(function, args, kwargs)
 
     @classmethod
@@ -148,6 +152,13 @@ class WeightView(nn.Parameter):
             raise RuntimeError(READ_ONLY)
         vars(self).pop("_pinned", None)
         self.holder._overwrite(values.detach())
+
+
+def _as_array(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A write to a float weight's array changes the weight. One to this would be lost."""
+    array = _call_on_values(function, args, kwargs)
+    array.flags.writeable = array.flags.owndata
+    return array
 
 
 def _call_on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
