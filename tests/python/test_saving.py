@@ -110,6 +110,23 @@ def test_a_model_that_is_no_language_model(tmp_path):
     assert_same(transformers.AutoModelForMaskedLM.from_pretrained(tmp_path), model)
 
 
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("kind", ["MarianModel", "MarianMTModel"])
+def test_a_resized_marian_opens(kind, bits, tmp_path):
+    """The first leaves a tied layer's size stale in its config. The second stores no positions."""
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    halves = {f"{half}_{key}": it for half in ("encoder", "decoder") for key, it in sizes.items()}
+    config = transformers.MarianConfig(vocab_size=50, d_model=32, pad_token_id=0, **halves)
+    model = getattr(transformers, kind)(config).eval()
+    if bits:
+        opkiln.quantize_(model, bits)
+    model.resize_token_embeddings(55, mean_resizing=False)
+    opkiln.save_model(model, tmp_path)
+    ids = {"input_ids": torch.tensor([[3, 54]]), "decoder_input_ids": torch.tensor([[53, 4]])}
+    for opener in (opkiln.load_model, type(model).from_pretrained):
+        assert torch.equal(opener(tmp_path)(**ids)[0], model(**ids)[0])
+
+
 def test_importing_opkiln_is_enough_for_transformers_and_does_not_import_it():
     code = """
         import sys, opkiln

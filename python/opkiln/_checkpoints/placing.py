@@ -18,7 +18,7 @@ def place(
     skeleton: Skeleton, tensors: Mapping[str, Stored], dtype: torch.dtype
 ) -> tuple[Any, dict[nn.Module, Stored]]:
     """The model, and the stored weight of each layer that still holds a placeholder."""
-    tensors, untied = _settle_ties(skeleton, tensors)
+    tensors, untied, sharing = _settle_ties(skeleton, tensors)
     skeleton.check_before_loading(tensors)
     placeholders: Placeholders[str] = Placeholders()
     state = {}
@@ -51,14 +51,18 @@ def place(
         if isinstance(tensors[key], Layer) or skeleton.own_name(key) in skeleton.tensors:
             cause = f"{key} is no plain layer's weight in {type(model).__name__}"
             raise skeleton.error(key, cause)
-    return model, {module: tensors[key] for module, key in keys.items()}
+    weights = {module: tensors[key] for module, key in keys.items()}
+    return model, weights | {model.get_submodule(name): it for name, it in sharing.items()}
 
 
 def _settle_ties(
     skeleton: Skeleton, tensors: Mapping[str, Stored]
-) -> tuple[dict[str, Stored], set[str]]:
-    """Drops a tie's second end if it repeats the first. Also gives those that must stay apart."""
-    kept, untied = dict(tensors), set()
+) -> tuple[dict[str, Stored], set[str], dict[str, Packed]]:
+    """Drops a tie's second end if it repeats the first.
+
+    Also gives the keys that must stay apart, and the layers whose packed weight was dropped.
+    """
+    kept, untied, sharing = dict(tensors), set(), {}
     keys = {skeleton.own_name(key): key for key in tensors}
     for target, source in skeleton.model.all_tied_weights_keys.items():
         if target not in keys or source not in keys:
@@ -66,9 +70,9 @@ def _settle_ties(
         first, second = tensors[keys[source]], tensors[keys[target]]
         if not same_values(first, second):
             untied.add(keys[target])
-        elif isinstance(first, Packed) and isinstance(second, Packed):
-            kept[keys[target]] = second._replace(weight=first.weight)
-            untied.add(keys[target])  # They share a store, but not activations.
-        else:
-            del kept[keys[target]]
-    return kept, untied
+            continue
+        del kept[keys[target]]
+        if isinstance(first, Packed) and isinstance(second, Packed):
+            # They share a store, but not activations.
+            sharing[target.removesuffix(".weight")] = second._replace(weight=first.weight)
+    return kept, untied, sharing

@@ -18,6 +18,11 @@ _CONSTANTS = re.compile(
 )
 
 
+def never_saved(model: Any) -> Iterable[str]:
+    """Parameters that the model computes and doesn't store, such as Marian's positions."""
+    return model._keys_to_ignore_on_save or ()
+
+
 class Skeleton:
     def __init__(self, contents: Contents) -> None:
         count = len(contents.layers) + len(contents.dense)
@@ -61,7 +66,7 @@ class Skeleton:
                 raise self._mismatch(key, self.shape_of(key, stored), expected.shape)
         supplied = sum(math.prod(stored.shape) for stored in tensors.values())
         if sum(weight.numel() for weight in self.model.parameters()) > supplied:
-            present = set(map(self.own_name, tensors))
+            present = {*map(self.own_name, tensors), *never_saved(self.model)}
             self._check_none_missing(dict(self.model.named_parameters()).keys() - present)
 
     def check_after_loading(self, found: Mapping[str, Any]) -> None:

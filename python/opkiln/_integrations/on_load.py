@@ -17,6 +17,7 @@ from opkiln._checkpoints.placeholders import Placeholders
 from opkiln._checkpoints.replacement import under_way
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
+from opkiln._checkpoints.skeleton import never_saved
 from opkiln._checkpoints.snapshot import OpenFile
 from opkiln._quant.convert import convert_layer
 from opkiln._quant.layers import WeightStore
@@ -34,6 +35,7 @@ class Opening:
         self._files = [OpenFile(path) for path in paths]
         shards = Shards(self._files, paths[0] if len(paths) == 1 else self._folder)
         modules = dict(model.named_modules(remove_duplicate=False))
+        _tie_shapes(model)
         with torch.device("cpu"):
             layers = native.read_layers(shards, settings)
             install_layers(model, layers, shards.path, is_empty=True)
@@ -53,6 +55,14 @@ class Opening:
             raise CheckpointError(self._folder, "its model was replaced while it was being read")
 
 
+def _tie_shapes(model: Any) -> None:
+    """A tie replaces a weight, so a resize may have left that one's size stale in the config."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for target, source in model.all_tied_weights_keys.items():
+        if target in own and source in own and own[target].shape != own[source].shape:
+            own[target].data = torch.empty_like(own[source])
+
+
 def _check_complete(model: Any, quantized: set[str], shards: Shards) -> None:
     """transformers would fill a missing tensor with random values."""
     ties = model.all_tied_weights_keys
@@ -62,7 +72,8 @@ def _check_complete(model: Any, quantized: set[str], shards: Shards) -> None:
     for key in dict(model.named_parameters()):
         layer, _, kind = key.rpartition(".")
         is_read = layer in quantized and kind in Aqlm._fields
-        if key not in shards.tensors and key not in ties and not is_read:
+        is_made = key in ties or key in never_saved(model)
+        if key not in shards.tensors and not is_made and not is_read:
             raise CheckpointError(shards.path, f"{key} is missing")
 
 
