@@ -225,7 +225,11 @@ UP = "blk.1.ffn_up.weight"
             "yarn_beta_fast is 8.0, and llama.cpp would run the model with 32.0",
         ),
         ({"adapter.type": "lora"}, len, "adapter.type is set"),
-        ({}, lambda t: t.update({"blk.0.ffn_up.scale": (STEPS, Kind.F32)}), "up_proj.scale"),
+        (
+            {},
+            lambda t: t.update({"blk.0.ffn_up.scale": (STEPS, Kind.F32)}),
+            "ffn_up.scale, a kind of tensor",
+        ),
         ({}, lambda t: t.update({"rope_factors_long.weight": (STEPS, Kind.F32)}), "holds rope_f"),
         ({}, lambda t: t.pop(UP), r"layers\.1\.mlp\.up_proj\.weight is missing"),
         ({}, lambda t: t.update({UP: (np.zeros((32, 292), np.uint8), Kind.Q8_K)}), "is Q8_K"),

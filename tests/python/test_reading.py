@@ -48,6 +48,36 @@ def test_a_tensor_with_no_place_is_refused(key, tmp_path):
         opkiln.load_model(path.parent)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "more", "tensor", "message"),
+    [
+        ({"dynamic": True}, {}, None, None),
+        ({"dynamic": False}, {}, "q_proj.input_scale", "group_0 has static scales"),
+        ({"dynamic": True, "num_bits": 4}, {}, None, "rounds its inputs to int4"),
+        (None, {"kv_cache_scheme": {"type": "float"}}, "k_scale", "kv_cache_scheme"),
+        (None, {}, "v_scale", r"model\.safetensors: it holds .*v_scale"),
+    ],
+)
+def test_calibrated_activations_are_refused_unless_replaced(
+    inputs, more, tensor, message, tmp_path
+):
+    def change(config):
+        config["quantization_config"] |= more
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs
+
+    folder = copy_of("compressed_tensors", tmp_path)
+    expected = logits(opkiln.load_model(folder))
+    edit_json(folder / "config.json", change)
+    added = {f"model.layers.0.self_attn.{tensor}": torch.ones(1)} if tensor else {}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(added))
+    assert torch.equal(logits(opkiln.load_model(folder, activations="float")), expected)
+    if message is None:
+        assert opkiln.load_model(folder).model.layers[0].self_attn.q_proj.activations == "int8"
+        return
+    with pytest.raises(ValueError, match=f"{message}.*--activations"):
+        opkiln.load_model(folder)
+
+
 def test_constants_that_old_checkpoints_hold_are_no_error(tmp_path):
     (model := tiny_model()).save_pretrained(tmp_path)
     stored = {"model.layers.0.self_attn.rotary_emb.inv_freq": model.model.rotary_emb.inv_freq}

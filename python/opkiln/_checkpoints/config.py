@@ -46,7 +46,8 @@ def errors_naming(settings: Settings) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A bad value can raise anything from a model's constructor.
-        raise settings.error(f"transformers refuses it: {error}") from error
+        cause = f"{error} is unknown or missing" if isinstance(error, KeyError) else error
+        raise settings.error(f"transformers refuses it: {cause}") from error
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ def open_contents(
         checks.check_activations(activations)
     path = locate(path_or_hub_id)
     given = [] if adapter is None else [open_adapter(adapter)]
-    contents = read_contents(path)
+    contents = read_contents(path, replaces_activations=activations is not None)
     # The one beside the weights may be named too, and counts once.
     own = [it for it in contents.adapters if not any(map(it.is_same, given))]
     contents.adapters = own + given

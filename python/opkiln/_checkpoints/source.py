@@ -103,13 +103,16 @@ def _download(name: str, wanted: list[str], kind: str = "model") -> Path:
     return Path(folder)
 
 
-def read_contents(path: Path) -> Contents:
+def read_contents(path: Path, replaces_activations: bool) -> Contents:
+    """If the caller ``replaces_activations``, the checkpoint's way to round them doesn't count."""
     if not path.is_dir():
         from opkiln._checkpoints.formats import gguf_model
 
         return gguf_model.read_contents(path)
 
     contents, shards, method, settings = read_folder(path, _open_files)
+    if method == "compressed-tensors" and not replaces_activations:
+        compressed_tensors.check_activations(shards, settings)
     if method is not None:
         contents.layers = _IMPORTERS[method](shards, settings)
     contents.dense = shards.tensors

@@ -15,14 +15,14 @@ from opkiln._checkpoints.formats.packing import (
     unpack_stream,
     unsigned,
 )
-from opkiln._checkpoints.settings import Settings
+from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
 from opkiln._quant.weight import ceil_div
 
 _FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
 _INTEGERS = (torch.int32, torch.int64)
-# Calibration of activations and of the KV cache, for which the kernels have no use.
-_UNUSED = re.compile(r"\.((input|output)_(scale|zero_point)|[qkv]_(scale|zero_point))$")
+# Calibration of activations and of the KV cache. The kernels find each input's scale as they run.
+_CALIBRATED = re.compile(r"\.((input|output)_(scale|zero_point)|[qkv]_(scale|zero_point))$")
 
 
 class _Scheme(NamedTuple):
@@ -53,15 +53,41 @@ class _Scheme(NamedTuple):
         )
 
 
+def check_activations(shards: Shards, settings: Settings) -> None:
+    """Refuses any rounding of activations but the kernels' own: inputs to 8 bits, as they come."""
+    remedy = (
+        "which opkiln can't apply. To run these weights with its own activations instead, pass "
+        '--activations int8 or float (activations="int8" in Python)'
+    )
+    if settings.raw("kv_cache_scheme"):
+        raise settings.error(f"kv_cache_scheme rounds keys and values, {remedy}")
+    for name, group in _groups(settings).items():
+        if group.raw("output_activations"):
+            raise settings.error(f"{name} has output_activations, {remedy}")
+        if "input_activations" not in group:
+            continue
+        inputs = group.section("input_activations")
+        kind, bits = inputs.get("type", str, "int"), inputs.get("num_bits", int, 8)
+        if (kind, bits) != ("int", 8):
+            raise settings.error(f"{name} rounds its inputs to {kind}{bits}, {remedy}")
+        if inputs.raw("dynamic") is not True:
+            raise settings.error(f"{name} has static scales for its inputs, {remedy}")
+    for name in filter(_CALIBRATED.search, shards.tensors):
+        raise CheckpointError(shards.tensors[name].path, f"it holds {name}, {remedy}")
+
+
+def _groups(settings: Settings) -> dict[str, Settings]:
+    sections = settings.section("config_groups")
+    return {name: sections.section(name) for name in sections.values}
+
+
 def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     settings.choice("format", _FORMATS)
     settings.choice("quantization_status", ("compressed", "frozen"), "compressed")
     settings.section("sparsity_config").choice("format", ("dense",), "dense")
     settings.refuse("transform_config")
-    sections = settings.section("config_groups")
-    groups = [sections.section(name) for name in sections.values]
-    schemes = [_Scheme.of(group) for group in groups if "weights" in group]
-    shards.tensors = {name: t for name, t in shards.tensors.items() if not _UNUSED.search(name)}
+    schemes = [_Scheme.of(group) for group in _groups(settings).values() if "weights" in group]
+    shards.tensors = {key: it for key, it in shards.tensors.items() if not _CALIBRATED.search(key)}
 
     def read(name: str) -> Packed:
         scheme = _scheme_for(name, schemes)

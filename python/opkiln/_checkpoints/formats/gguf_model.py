@@ -53,9 +53,10 @@ def read_contents(path: Path) -> Contents:
     config = config_of(metadata, tensors)
     renamed = {}
     for name, tensor in tensors.items():
+        own_name = _rename(name, metadata)
         if config["model_type"] == "llama" and re.search(r"\.attn_[qk]\.", name):
             tensor = _in_halves(tensor, config["head_dim"], metadata)
-        renamed[_rename(name, metadata)] = tensor
+        renamed[own_name] = tensor
     dense: dict[str, Dense] = {n: it for n, it in renamed.items() if it.type_name in FLOAT_TYPES}
     packed = {name.removesuffix(".weight"): t for name, t in renamed.items() if name not in dense}
     # In llama.cpp each bias is optional, and in transformers a group of layers has all or none.
@@ -98,12 +99,12 @@ def _tell_of_reencoding(path: Path, tensors: dict[str, GgufTensor]) -> None:
 
 def _rename(name: str, metadata: Settings) -> str:
     module, _, kind = name.rpartition(".")
-    if module in _MODULES:
-        return f"{_MODULES[module]}.{kind}"
-    match = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
-    if match is None or match[2] not in _BLOCK_MODULES:
-        raise metadata.error(f"it holds {name}, a kind of tensor that opkiln can't import")
-    return f"model.layers.{match[1]}.{_BLOCK_MODULES[match[2]]}.{kind}"
+    if kind in ("weight", "bias"):
+        if module in _MODULES:
+            return f"{_MODULES[module]}.{kind}"
+        if (match := re.fullmatch(r"blk\.(\d+)\.(\w+)", module)) and match[2] in _BLOCK_MODULES:
+            return f"model.layers.{match[1]}.{_BLOCK_MODULES[match[2]]}.{kind}"
+    raise metadata.error(f"it holds {name}, a kind of tensor that opkiln can't import")
 
 
 def _in_halves(tensor: GgufTensor, head_size: int, metadata: Settings) -> GgufTensor:
