@@ -68,6 +68,35 @@ def test_a_users_file_is_refused_before_the_model_is_read(name, tmp_path, capsys
     assert contents(tmp_path) == {tmp_path / name: b"{}"}
 
 
+def test_a_tokenizer_that_was_saved_first_is_kept(models, tmp_path):
+    opkiln.save_model(models[0], "source", tokenizer=(tokenizer := tiny_tokenizer()))
+    tokenizer.add_tokens(["ab"])
+    saves = {
+        "none": lambda: opkiln.save_model(models[0], "none"),
+        "own": lambda: opkiln.save_model(opkiln.load_model("source"), "own"),
+        "given": lambda: opkiln.save_model(models[0], "given", tokenizer=tokenizer),
+        "command": lambda: main(["quantize", "source", "-o", "command"]),
+    }
+    for folder, save in saves.items():
+        tokenizer.save_pretrained(folder)
+        before = contents(tmp_path / folder)
+        save()
+        assert contents(tmp_path / folder).items() > before.items()
+        assert opkiln.LanguageModel(folder).encode("ab a") == [29, 1, 3]
+
+
+def test_another_models_tokenizer_is_refused(models, tmp_path, capsys):
+    tiny_tokenizer().save_pretrained("out")
+    before = contents(tmp_path / "out")
+    assert main(["quantize", str(DATA / "saved_v1"), "-o", "out"]) == 1
+    assert "is not this model's" in capsys.readouterr().err
+    (other := tiny_tokenizer()).add_tokens(["ab"])
+    for model, tokenizer in ((tiny_model(vocab_size=20), None), (models[0], other)):
+        with pytest.raises(FileExistsError, match="is not this model's"):
+            opkiln.save_model(model, "out", tokenizer=tokenizer)
+    assert contents(tmp_path / "out") == before
+
+
 def test_a_pipe_is_not_replaced(models, tmp_path):
     opkiln.save_model(models[0], ".")
     (pipe := tmp_path / "generation_config.json").unlink()
@@ -184,6 +213,8 @@ def test_a_save_at_any_moment_of_a_load_leaves_it_one_model(models, monkeypatch)
         "quantize m -o m",
         "quantize m/model.safetensors -o link/",
         "quantize links -o m",
+        "quantize m -o absent/../m",
+        "export m -o dangling.pte",
         "export m -o link/model.safetensors",
         "export m/config.json -o m/../m/generation_config.json",
         "export m -o m/tokenizer.json",
@@ -200,6 +231,7 @@ def test_no_command_overwrites_its_source(command, tmp_path, capsys):
     (tmp_path / "g").mkdir()
     shutil.copy(DATA / "checkpoints" / "qwen3.gguf", "g")
     (tmp_path / "link").symlink_to("m")
+    (tmp_path / "dangling.pte").symlink_to("absent/../m/model.safetensors")
     (tmp_path / "hard.pte").hardlink_to("m/model.safetensors")
     (tmp_path / "soft.png").symlink_to("m/model.safetensors")
     (tmp_path / "text.svg").write_text("a b")

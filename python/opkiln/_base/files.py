@@ -17,18 +17,24 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opkiln"
 
 
+def target_of(path: Path) -> Path:
+    """Where a write to ``path`` goes. ``absent/../name`` does not exist, though ``name`` may."""
+    return Path(os.path.realpath(path))
+
+
 def check_replaceable(path: Path) -> None:
     """Refuses anything but a plain file, or none."""
-    if path.is_dir():
-        raise IsADirectoryError(f"can't write {path}: it is a folder")
-    if path.exists() and not path.is_file():
-        raise OSError(f"can't write {path}: it is a pipe, a socket or a device")
+    for place in (path, target_of(path)):
+        if place.is_dir():
+            raise IsADirectoryError(f"can't write {path}: it is a folder")
+        if place.exists() and not place.is_file():
+            raise OSError(f"can't write {path}: it is a pipe, a socket or a device")
 
 
 def check_writable(path: Path) -> None:
     """Refuses a bad destination before the long work that would fill it."""
     check_replaceable(path)
-    folder = path.resolve().parent if path.is_symlink() else path.parent
+    folder = target_of(path).parent if path.is_symlink() else path.parent
     if not folder.is_dir():
         raise FileNotFoundError(f"can't write {path}: there is no folder {folder}")
     if not os.access(folder, os.W_OK):
@@ -37,8 +43,9 @@ def check_writable(path: Path) -> None:
 
 def check_not_input(output: Path, inputs: Iterable[Path], role: str = "the model") -> None:
     """Refuses an output that is one of ``inputs`` under any name."""
+    target = target_of(output)
     for path in inputs:
-        if output.exists() and path.exists() and output.samefile(path):
+        if target.exists() and path.exists() and target.samefile(path):
             raise ValueError(f"writing {output} would overwrite {role}, {path}")
 
 
@@ -93,7 +100,7 @@ def cleaning_up_on_sigterm() -> Iterator[None]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of ``path`` once it is whole. A failure leaves the old one."""
     check_replaceable(path)
-    target = path.resolve()
+    target = target_of(path)
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     with cleaning_up_on_sigterm():
         try:

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from opkiln._base.files import check_not_input, check_replaceable
+from opkiln._base.files import check_not_input, check_replaceable, target_of
 from opkiln._checkpoints import names
+from opkiln._checkpoints.lone_tokenizer import lone_tokenizer
 from opkiln._checkpoints.replacement import under_way
 from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
 
@@ -46,6 +47,8 @@ def old_model_files(folder: Path) -> list[Path]:
     found += folder.glob(f"{names.TEMPLATES}/*.jinja")
     for path in found:
         check_replaceable(path)
+    if lone := lone_tokenizer(folder):
+        found = [path for path in found if path not in lone]
     if found and not _holds_model(folder):
         raise not_of_a_model(found[0])
     if adapter := find_file(folder, *names.ADAPTER_FILES):
@@ -64,6 +67,7 @@ def not_of_a_model(path: Path) -> FileExistsError:
 
 def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
     """Refuses a bad folder for a model, before the long work that would fill it."""
+    folder = folder if folder.exists() else target_of(folder)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"can't write {folder}: {nearest} is a file")
@@ -85,7 +89,7 @@ def check_destination(folder: Path, sources: Iterable[Path] = ()) -> None:
 
 def check_spares_sources(output: Path, sources: Iterable[Path]) -> None:
     """Refuses to write a file that is, or would become, part of one of these checkpoints."""
-    target = output.resolve()
+    target = target_of(output)
     for source in sources:
         check_not_input(output, _source_files(source))
         if target.name.lower() in (*names.MODEL_FILES, *names.ADAPTER_FILES):

@@ -4,14 +4,16 @@ import codecs
 import contextlib
 import copy
 import filecmp
+import shutil
 from pathlib import Path
 from typing import Any
 
 import safetensors
 
-from opkiln._base.files import PathLike, cleaning_up_on_sigterm, copy_permissions
+from opkiln._base.files import PathLike, cleaning_up_on_sigterm, copy_permissions, target_of
 from opkiln._checkpoints import names
 from opkiln._checkpoints.destination import check_destination, not_of_a_model, old_model_files
+from opkiln._checkpoints.lone_tokenizer import check_serves, lone_tokenizer, other_tokenizer
 from opkiln._checkpoints.origin import tokenizer_files_of
 from opkiln._checkpoints.replacement import Replacement, staging
 from opkiln._checkpoints.settings import CheckpointError, Settings
@@ -24,7 +26,8 @@ def save_model(model: Any, folder: PathLike, *, tokenizer: Any = None) -> None:
     is touched: one that is in the way is an error.
 
     Args:
-        tokenizer: saved beside the model. By default, that of the checkpoint the model came from.
+        tokenizer: saved beside the model. By default, one that was saved in ``folder`` with no
+            model, or else that of the checkpoint the model came from.
     """
     write_model(model, Path(folder).expanduser(), tokenizer)
 
@@ -46,14 +49,14 @@ def write_model(model: Any, folder: Path, tokenizer: Any = None) -> list[Path]:
         )
     check_destination(folder)
     check_opens(model)
-    target = folder.resolve()
+    target = target_of(folder)
     is_new = not target.exists()
     with cleaning_up_on_sigterm():
         try:
             target.mkdir(parents=True, exist_ok=True)
             with staging(target) as stage:
+                _write_tokenizer(model, tokenizer, stage)  # First, since it may be refused.
                 _write_weights(model, stage)
-                _write_tokenizer(model, tokenizer, stage)
                 replacement = _plan(target, stage)
                 replacement.commit(target)
         except safetensors.SafetensorError as error:
@@ -66,7 +69,7 @@ def write_model(model: Any, folder: Path, tokenizer: Any = None) -> list[Path]:
             if is_new:
                 with contextlib.suppress(OSError):  # Only if the save left it empty.
                     target.rmdir()
-    return [folder / name for name in replacement.new]
+    return [target / name for name in replacement.new]
 
 
 def _write_weights(model: Any, stage: Path) -> None:
@@ -91,14 +94,24 @@ def _write_weights(model: Any, stage: Path) -> None:
 
 
 def _write_tokenizer(model: Any, tokenizer: Any, stage: Path) -> None:
+    folder = stage.parent
+    lone = {path: stage / path.relative_to(folder) for path in lone_tokenizer(folder)}
     if tokenizer is not None:
         tokenizer.save_pretrained(stage)
-        return
-    for name, data in tokenizer_files_of(model).items():
-        is_text = name.endswith((".json", ".jinja", ".txt"))
-        (stage / name).parent.mkdir(exist_ok=True)
-        # transformers takes a byte-order mark for text.
-        (stage / name).write_bytes(data.removeprefix(codecs.BOM_UTF8) if is_text else data)
+        if not all(new.exists() and filecmp.cmp(old, new, False) for old, new in lone.items()):
+            raise other_tokenizer(folder)
+    elif lone:
+        size = getattr(model.config.get_text_config(), "vocab_size", None)
+        check_serves(folder, tokenizer_files_of(model), size)
+        for old, new in lone.items():  # A reader of an unfinished save sees only its files.
+            new.parent.mkdir(exist_ok=True)
+            shutil.copyfile(old, new)
+    else:
+        for name, data in tokenizer_files_of(model).items():
+            is_text = name.endswith((".json", ".jinja", ".txt"))
+            (stage / name).parent.mkdir(exist_ok=True)
+            # transformers takes a byte-order mark for text.
+            (stage / name).write_bytes(data.removeprefix(codecs.BOM_UTF8) if is_text else data)
 
 
 def _plan(folder: Path, stage: Path) -> Replacement:

@@ -3,6 +3,7 @@ import sys
 
 from opkiln._checkpoints.destination import check_destination
 from opkiln._checkpoints.loading import build_model, open_to_quantize
+from opkiln._checkpoints.lone_tokenizer import check_serves, lone_tokenizer
 from opkiln._checkpoints.saving import write_model
 from opkiln._checkpoints.source import locate_inputs
 from opkiln._cli._common import apply_threads, find_device
@@ -19,6 +20,8 @@ def run(options: argparse.Namespace) -> None:
     check_destination(output, inputs)
     contents, policy = open_to_quantize(inputs[0], scheme_of(options), options.adapter)
     contents.tokenizer_files = dict(contents.tokenizer_files)  # A GGUF's may be refused.
+    if lone_tokenizer(output):
+        check_serves(output, contents.tokenizer_files, contents.config.get("vocab_size", int, None))
     policy = policy and policy.using(lambda: codec_of_checkpoint(contents), device)
     model, report = build_model(contents, None, policy)
     if report is not None:
