@@ -85,3 +85,13 @@ def test_a_setting_that_cannot_be_applied_is_named(settings):
 def test_logits_that_are_not_finite_are_an_error():
     with pytest.raises(RuntimeError, match="NaN or infinity"):
         Sampler(Sampling(), Penalties(), [0])(torch.tensor([0, torch.nan]))
+
+
+def test_greedy_takes_the_first_of_the_highest_and_refuses_nan(device):
+    sampler = Sampler(Sampling(), Penalties(), [0])
+    logits = torch.zeros(100_000, device=device)
+    logits[[70_000, 90_001]] = 3
+    assert sampler(logits) == 70_000
+    logits[95_000] = torch.nan
+    with pytest.raises(RuntimeError, match="hold NaN"):
+        sampler(logits)

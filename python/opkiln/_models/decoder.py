@@ -51,6 +51,10 @@ class Decoder(abc.ABC):
 
     def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
         """Adds the tokens to their caches. Gives float32 ``[len(batch.rows), vocabulary]``."""
+        if len(batch.tokens) == len(batch.rows) == 1:  # Decoding feels each microsecond.
+            cache, position = caches[batch.sequences[0]], batch.positions[0]
+            self._make_room(cache, position + 1)
+            return self._run(batch.tokens, position, [0], cache)
         results = []
         for start, stop in _runs(batch):
             cache, length = caches[batch.sequences[start]], batch.positions[stop - 1] + 1

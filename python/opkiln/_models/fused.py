@@ -38,7 +38,10 @@ class FusedDecoder(Decoder):
             self._executor = Executor(graph, self.device)
             # A lone token, its position and its row, for every decode step.
             self._one_token = torch.zeros(3, dtype=torch.int64, device=self.device)
-        self._in_place = self._one_token.numpy() if self._one_token.is_cpu else None
+            # A copy from unpinned memory has read it when it returns, so it can be used again.
+            self._on_host = self._one_token.cpu()
+        self._numbers = self._on_host.numpy()
+        self._is_cuda = self._one_token.is_cuda
 
     @property
     def graph(self) -> Graph:
@@ -61,7 +64,7 @@ class FusedDecoder(Decoder):
         self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
     ) -> torch.Tensor:
         with self._lock:
-            if self._in_place is None:
+            if self._is_cuda:
                 self._follow_last_stream()
             if len(tokens) == len(rows) == 1:
                 run = self._decode(tokens[0], position, cache)
@@ -72,16 +75,13 @@ class FusedDecoder(Decoder):
             return run()[0].clone()
 
     def _decode(self, token: int, position: int, cache: Cache) -> Run:
-        if self._in_place is None:
-            self._one_token.copy_(
-                torch.tensor([token, position, 0], device="cpu"), non_blocking=True
-            )
-        else:
-            self._in_place[0], self._in_place[1] = token, position
+        self._numbers[0], self._numbers[1] = token, position
+        if self._is_cuda:
+            self._one_token.copy_(self._on_host, non_blocking=True)
         if cache.prepared is None:
             run = self._executor.prepare(*self._one_token.split(1), *cache.tensors)
             # Launching a token's kernels takes longer than running them.
-            cache.prepared = as_cuda_graph(run, self.device) if self._in_place is None else run
+            cache.prepared = as_cuda_graph(run, self.device) if self._is_cuda else run
         return cache.prepared
 
     def _follow_last_stream(self) -> None:

@@ -56,6 +56,7 @@ class Sampler:
         top_k = sampling.top_k or 0
         self._settings = (sampling.temperature, sampling.top_p, top_k, sampling.min_p, seed)
         self._draws = 0
+        self._best: torch.Tensor | None = None
         self._on_cpu: torch.Tensor | None = None
         self._penalties = None if penalties == Penalties() else penalties
         self._is_greedy = sampling.temperature == 0 and self._penalties is None
@@ -65,11 +66,8 @@ class Sampler:
 
     def __call__(self, logits: torch.Tensor) -> int:
         """``logits`` is float32 ``[vocabulary]``."""
-        if logits.is_cuda and self._is_greedy:
-            # The same token, the first of the highest, without copying the vocabulary to the CPU.
-            highest, index = logits.max(0)
-            if (token := int(index.where(highest.isfinite(), -1))) >= 0:
-                return token
+        if logits.is_cuda and self._is_greedy and (token := self._likeliest(logits)) is not None:
+            return token
         if not logits.is_cpu:
             # From a GPU, a copy into pinned memory is several times quicker.
             if self._on_cpu is None:
@@ -80,6 +78,15 @@ class Sampler:
         if self._penalties:
             self._history = torch.cat([self._history, torch.tensor([token])])
         return token
+
+    def _likeliest(self, logits: torch.Tensor) -> int | None:
+        """The op's own token, with one small copy from the GPU. None if the op would refuse."""
+        if self._best is None:
+            with torch.inference_mode(False):  # A stream may go on in another mode.
+                self._best = torch.zeros(2, dtype=torch.int64, device=logits.device)
+        torch.max(logits, 0, out=(self._best.view(torch.float32)[0], self._best[1]))
+        found = self._best.cpu().numpy()
+        return int(found[1]) if math.isfinite(found.view("float32")[0]) else None
 
     def _penalty_arguments(self, penalties: Penalties) -> tuple[object, ...]:
         length = len(self._history)
