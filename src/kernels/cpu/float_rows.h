@@ -11,7 +11,9 @@ namespace opkiln::cpu::OPKILN_SIMD {
 
 // A store that has to wait for its line holds up all later stores.
 OPKILN_ALWAYS_INLINE void prefetch_for_write(const void* address) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && defined(__clang__)
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#elif defined(__x86_64__)
   asm volatile("prefetchw %a0" : : "p"(address));
 #else
   __builtin_prefetch(address, 1);

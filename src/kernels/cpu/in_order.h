@@ -34,7 +34,11 @@ OPKILN_ALWAYS_INLINE simd::F32 fma_in_order(simd::F32 a, const float& b, simd::F
 // prefetches together, and memory is a tenth slower for bursts than for a steady pace.
 template <class Vector>
 OPKILN_ALWAYS_INLINE void prefetch_after(Vector& value, uintptr_t address) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && defined(__clang__)
+  // Clang can't print a "p" operand as an address.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  asm("prefetcht0 %1" : "+v"(value) : "m"(*reinterpret_cast<const char*>(address)));
+#elif defined(__x86_64__)
   asm("prefetcht0 %a1" : "+v"(value) : "p"(address));
 #else
   asm("prfm pldl1keep, [%1]" : "+w"(value) : "r"(address));
