@@ -16,7 +16,8 @@ def _turns() -> Iterator[str]:
             return
         if len(line) > MAX_PROMPT_BYTES:
             raise ValueError(f"a line of standard input must be at most {MAX_PROMPT_BYTES} bytes")
-        if text := line.decode("utf-8-sig", errors="surrogateescape").rstrip("\r\n"):
+        text = line.decode("utf-8-sig", errors="surrogateescape").rstrip("\r\n")
+        if text.strip(" \t"):
             yield text
 
 
