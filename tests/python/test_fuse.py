@@ -3,11 +3,14 @@
 import copy
 import io
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from model_support import FAMILIES, tiny_model, with_twin
+from text_support import trained_tokenizer
 
 import opkiln
 from support import relative_error
@@ -157,3 +160,57 @@ def test_it_may_be_fused_in_inference_mode_and_used_outside(device):
         expected = fused_generate(model, PROMPT.to(device))
     assert torch.equal(fused_generate(model, PROMPT.to(device)), expected)
     assert torch.equal(plain.generate(PROMPT.to(device), **SETTINGS), expected)
+
+
+def test_stop_strings_are_served():
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained_tokenizer("llama3"))
+    model = opkiln.fuse_(tiny_model(vocab_size=len(tokenizer)))
+    whole = fused_generate(model, PROMPT)
+    stop = tokenizer.decode(whole[0, -5])
+    settings = {"stop_strings": [stop, "e"], "tokenizer": tokenizer}
+    expected = type(model).generate(model, PROMPT, **SETTINGS, **settings)
+    assert torch.equal(fused_generate(model, PROMPT, **settings), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_it_may_be_fused_and_used_under_autocast(dtype):
+    model = with_twin(tiny_model())[0].to(dtype)
+    expected = fused_generate(opkiln.fuse_(copy.deepcopy(model)), PROMPT)
+    with torch.autocast("cpu"):
+        assert torch.equal(fused_generate(opkiln.fuse_(model), PROMPT), expected)
+
+
+def test_a_compiled_model_is_fused():
+    plain = pair()[1]
+    expected = plain.generate(PROMPT, **SETTINGS)
+    assert torch.equal(fused_generate(opkiln.fuse_(torch.compile(plain)), PROMPT), expected)
+
+
+def test_dropout_in_training_mode_is_not_skipped():
+    model = opkiln.fuse_(tiny_model(attention_dropout=0.5))
+    expected = fused_generate(model, PROMPT)
+    with pytest.warns(UserWarning, match="training mode"):
+        model.train().generate(PROMPT, **SETTINGS)
+    assert torch.equal(fused_generate(model.eval(), PROMPT), expected)
+
+
+def test_safetensors_still_saves_and_loads_it(tmp_path, device):
+    model, plain = pair("llama2", device)
+    safetensors.torch.save_model(model, tmp_path / "saved")
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 4:
+            tensor.zero_()
+    assert not model.model.layers[0].self_attn.k_proj.packed.codes.any()
+    safetensors.torch.load_model(model, tmp_path / "saved")
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_threads_may_be_the_first_to_use_a_changed_model():
+    model, plain = pair()
+    prompts = [PROMPT + at for at in range(8)]
+    expected = [model.generate(it, **SETTINGS).tolist() for it in prompts]
+    for _ in range(3):
+        model.load_state_dict(plain.state_dict())
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(lambda it: model.generate(it, **SETTINGS).tolist(), prompts)
+            assert list(found) == expected

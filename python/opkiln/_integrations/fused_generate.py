@@ -7,6 +7,7 @@ see a copy of the model whose ``forward`` is a step of the decoder.
 import copy
 import inspect
 import itertools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from opkiln._base.limits import MAX_CONTEXT
 from opkiln._models.build import why_not_causal
 from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
+from opkiln._models.families.unmodified import drops_values
 from opkiln._models.fused import FusedDecoder
 from opkiln._models.spec import NotFusable
 from opkiln._ops import torch_internals
@@ -31,7 +33,10 @@ _SERVED = {
     "use_cache",
     "logits_to_keep",
     "return_dict",
+    "tokenizer",  # It is for stop_strings, but transformers also passes it on.
 }
+# Fusing moves weights, and a cache serves only the decoder that first had it.
+_FUSING = threading.RLock()
 
 
 def fuse_(model: Any) -> Any:
@@ -44,9 +49,13 @@ def fuse_(model: Any) -> Any:
         raise TypeError(
             f"model must be a transformers model that generates, got {type(model).__name__}"
         )
-    if not isinstance(vars(model).get("generate"), FusedGenerate):
-        model.generate = FusedGenerate(model)
-    model.generate.decoder()
+    if not isinstance(model.generate, FusedGenerate):
+        # A wrapper, as from torch.compile, hands out the method of the model that it holds.
+        is_own = "generate" in vars(model) or hasattr(type(model), "generate")
+        owner = model if is_own else getattr(model.generate, "__self__", model)
+        owner.generate = FusedGenerate(owner)
+    with _FUSING:
+        model.generate.decoder()
     return model
 
 
@@ -55,7 +64,9 @@ class FusedGenerate:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._own = vars(model).get("generate")
+        is_plain = "generate" not in vars(model) and hasattr(type(model), "generate")
+        self._own = None if is_plain else model.generate
+        self.__name__ = "generate"
         self._warned: set[str] = set()
         self._fingerprint: list[Any] | None = None
         self._decoder: FusedDecoder | None = None
@@ -70,15 +81,17 @@ class FusedGenerate:
         return self._own or type(self._model).generate.__get__(self._model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        decoder = self.decoder()
+        with _FUSING:
+            decoder, idle = self.decoder(), self._idle_caches
         if decoder is None:
             return self.__wrapped__(*args, **kwargs)
         if reason := self._why_not_served(args, kwargs):
             self.warn(reason)
             return self.__wrapped__(*args, **kwargs)
         # A cache is kept for the next call, since its CUDA graph takes long to capture.
-        idle = self._idle_caches
-        forward = _Forward(self._model, decoder, idle.pop() if idle else Cache(), self.warn)
+        with _FUSING:
+            cache = idle.pop() if idle else Cache()
+        forward = _Forward(self._model, decoder, cache, self.warn)
         twin = object.__new__(type(self._model))
         vars(twin).update(vars(self._model), forward=forward)
         del twin.generate
@@ -92,7 +105,7 @@ class FusedGenerate:
                 forward.fill_their_cache()
             return result
         finally:
-            idle[:] = [forward.cache]
+            idle[:] = [cache]
 
     def decoder(self) -> FusedDecoder | None:
         """That of the model as it is now, which may have been changed, cast or moved."""
@@ -138,6 +151,7 @@ def _fingerprint(model: Any) -> list[Any]:
         hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
         own = vars(module)
         parts += [id(module), type(module), hooks, "forward" in own, own.get("activations")]
+        parts.append(drops_values(module))
     parameters, device = list(model.parameters()), model.device
     for tensor in itertools.chain(parameters, model.buffers()):
         parts += [
@@ -147,7 +161,8 @@ def _fingerprint(model: Any) -> list[Any]:
     # A decoder holds copies of some gains and biases, and a write through .data has no version.
     vectors = [it.detach() for it in parameters if it.dim() == 1 and it.device == device]
     if vectors and device.type != "meta":
-        parts.append(torch.cat(vectors).view(torch.uint8).cpu().numpy().tobytes())
+        as_bytes = [it.contiguous().view(torch.uint8) for it in vectors]  # Autocast leaves these.
+        parts.append(torch.cat(as_bytes).cpu().numpy().tobytes())
     return parts
 
 

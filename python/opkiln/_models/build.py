@@ -6,6 +6,7 @@ from opkiln._base.checks import check_integer
 from opkiln._base.limits import MAX_CONTEXT
 from opkiln._models.decoder import Decoder
 from opkiln._models.families import spec_of
+from opkiln._models.families.unmodified import drops_values
 from opkiln._models.fused import FusedDecoder
 from opkiln._models.spec import NotFusable
 
@@ -35,6 +36,8 @@ def build_decoder(model: Any, context: int | None = None) -> Decoder:
         raise ValueError(f"can't generate with {type(model).__name__}: {reason}")
     limit = context_limit(model)
     context = limit if context is None else check_integer("context", context, 2, limit)
+    for module in filter(drops_values, model.modules()):
+        module.training = False
     try:
         return FusedDecoder(spec_of(model), context)
     except NotFusable as reason:

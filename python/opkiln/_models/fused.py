@@ -31,7 +31,8 @@ class FusedDecoder(Decoder):
         self.device = spec.device
         self._lock = threading.Lock()
         self._stream: Any = None
-        with torch.inference_mode(False):  # These tensors outlive the caller's mode.
+        # These tensors outlive the caller's modes.
+        with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
             self.transformer = Transformer(spec, narrows)
             inputs = [_ids(self.max_tokens), _ids(1), _ids(self.max_rows)]
             graph = record(self.transformer, inputs, self.transformer.state(1))

@@ -79,6 +79,13 @@ class WeightStore(nn.Module):
         # Casting a model must not round its scales a second time.
         return super()._apply(keep_dtype, recurse)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            for name in TENSOR_FIELDS:
+                if prefix + name in destination:
+                    destination[prefix + name] = _with_own_storage(destination[prefix + name])
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         problems = self._mismatches(state_dict, prefix)
         if problems:
@@ -104,6 +111,18 @@ class WeightStore(nn.Module):
             for name, own in zip(names, self._format(), strict=True)
             if found.get(name) != own
         ]
+
+
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory. Fused layers hold parts of one storage, which safetensors won't save."""
+    is_real = type(tensor) is torch.Tensor and (tensor.is_cpu or tensor.is_cuda)
+    if not is_real or not tensor.is_contiguous() or is_dynamo_compiling():
+        return tensor
+    if tensor.numel() == 0 or tensor.nbytes == tensor.untyped_storage().nbytes():
+        return tensor
+    start = tensor.storage_offset() * tensor.element_size()
+    part = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(part, 0, tensor.shape, tensor.stride())
 
 
 class _PackedLayer(nn.Module):

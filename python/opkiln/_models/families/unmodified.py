@@ -21,7 +21,7 @@ def check_unmodified(model: Any) -> None:
         # transformers' own stay in place once it has returned hidden states, and are then idle.
         if "forward" in vars(module) or not all(map(_is_from_transformers, hooks)):
             raise NotFusable(f"its {name} has a hook or a patched forward")
-        if isinstance(module, nn.Dropout) and module.training and module.p > 0:
+        if drops_values(module):
             raise NotFusable(f"its {name} drops values, as the model is in training mode")
         is_known = _is_from_transformers(type(module)) or type(module) in _PLAIN
         if not is_known and not _LAYERS.search(name):
@@ -36,6 +36,11 @@ def check_unmodified(model: Any) -> None:
         raise NotFusable(f"it is on {places}, not on the CPU or on one CUDA device")
     if model.dtype not in FLOATS:
         raise NotFusable(f"its dtype is {model.dtype}")
+
+
+def drops_values(module: nn.Module) -> bool:
+    chance = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
+    return module.training and bool(chance)
 
 
 def _is_from_transformers(item: Any) -> bool:
