@@ -4,8 +4,10 @@ import copy
 import io
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -81,19 +83,19 @@ def test_a_cached_prefix_changes_no_logit(folder):
     fresh, used = (opkiln.LanguageModel(folder, activations="float") for _ in range(2))
     ids = list(range(10, 90))
     used.generate([*ids[:50], 3, 3, 3], 20)
-    found = used._cache.logits_after(ids)
+    found = used._caches.latest.logits_after(ids)
     assert found[1] == 50
     assert relative_error(found[0][0], fresh.logits(ids)[-1]) < 1e-3
 
 
 def test_a_repeated_request_gets_the_same_logits(model):
     first = model.generate("Hello, world!", **SAMPLED)
-    logits = model._cache.logits_after(list(first.prompt))[0]
+    logits = model._caches.latest.logits_after(list(first.prompt))[0]
     again = model.generate("Hello, world!", **SAMPLED)
     assert (again.tokens, again.cached_tokens) == (first.tokens, len(first.prompt))
     other = [*first.prompt[:-1], 9]
-    assert not torch.equal(model._cache.logits_after(other)[0], logits)
-    assert relative_error(model._cache.logits_after(list(first.prompt))[0], logits) < 0.05
+    assert not torch.equal(model._caches.latest.logits_after(other)[0], logits)
+    assert relative_error(model._caches.latest.logits_after(list(first.prompt))[0], logits) < 0.05
 
 
 def test_a_stop_string_ends_the_text_and_is_left_out(model):
@@ -115,6 +117,54 @@ def test_streams_batches_and_threads_take_turns(folder):
     begun = next(paused)
     model.generate(prompts[1], 8)
     assert begun + "".join(paused) == expected[0]
+
+
+@pytest.mark.parametrize("family", ["llama3", "gpt_neox"])
+def test_answers_that_overlap_compute_each_token_once(family, monkeypatch):
+    model, computed = opkiln.LanguageModel(tiny_model(family)), []
+    prompts = [[7] * 20 + list(range(first, first + 9)) for first in (10, 30, 50)]
+    expected = ["".join(model.stream(it, **SAMPLED)) for it in prompts]
+    step = model._model.decoder.step
+
+    def counted(batch, caches):
+        computed.extend(batch.tokens)
+        time.sleep(1e-4)  # Another thread may go on.
+        return step(batch, caches)
+
+    monkeypatch.setattr(model._model.decoder, "step", counted)
+    pieces = zip(*(model.stream(it, **SAMPLED) for it in prompts), strict=True)
+    assert ["".join(it) for it in zip(*pieces, strict=True)] == expected
+    assert len(computed) == 3 * (9 + 29)
+    computed.clear()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda it: model.generate(it, **SAMPLED), prompts))
+    assert len(computed) <= 3 * (9 + 29)
+
+
+def test_numpy_s_numbers_are_taken(model):
+    settings = {"temperature": 0.5, "top_p": 0.75, "repetition_penalty": 1.25}
+    expected = model.generate([5, 6], seed=1, **settings)
+    as_numpy = {name: np.float32(value) for name, value in settings.items()}
+    found = model.generate(list(np.array([5, 6])), seed=np.int64(1), **as_numpy)
+    assert found.tokens == expected.tokens
+    assert found.load_seconds > 0
+
+
+@pytest.mark.parametrize("family", ["llama3", "gpt_neox"])
+def test_autocast_changes_no_logit(family):
+    source = tiny_model(family)
+    outside = opkiln.LanguageModel(source)
+    expected = outside.logits([5, 6, 7])
+    with torch.autocast("cpu"):
+        inside = opkiln.LanguageModel(source)
+        assert torch.equal(outside.logits([5, 6, 7]), expected)
+    assert torch.equal(inside.logits([5, 6, 7]), expected)
+
+
+def test_a_model_in_training_is_fused_and_stays_in_training():
+    source = tiny_model(attention_dropout=0.5).train()
+    assert opkiln.LanguageModel(source).why_not_fused is None
+    assert all(module.training for module in source.modules())
 
 
 @pytest.mark.parametrize("settings", [{"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 2}])
@@ -147,6 +197,9 @@ def test_control_tokens_in_a_raw_prompt_stay_text_unless_asked_for(model):
         (None, {}, "prompt must be a string"),
         ([], {}, "the prompt is empty"),
         ([1.5], {}, "prompt must hold token ids"),
+        ([torch.tensor(1.5)], {}, "prompt must hold token ids"),
+        ([torch.tensor([1, 2])], {}, "prompt must hold token ids"),
+        ("a", {"temperature": 10**400}, "temperature"),
         ([-1], {}, "token -1 is outside"),
         ([{"role": "user"}], {}, "content"),
         ("a", {"max_new_tokens": 0}, "max_new_tokens"),
@@ -169,7 +222,7 @@ def test_chat_holds_a_conversation(folder, monkeypatch):
         messages.append({"role": "user", "content": line})
         answers.append(model.generate(messages, 6).text)
         messages.append({"role": "assistant", "content": answers[-1]})
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\nMore\n")))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n \t\r\nMore\n")))
     result = run_command("chat", folder, "--system", "Be short.", "-n", 6)
     assert result.stdout == "".join(f"{answer}\n" for answer in answers), result.stderr
 

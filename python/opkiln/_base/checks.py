@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument."""
 
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -27,6 +28,16 @@ def check_integer(name: str, value: Any, lowest: int, highest: int) -> int:
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be from {lowest} to {highest}, got {value}")
     return operator.index(value)
+
+
+def check_number(name: str, value: Any) -> float:
+    """Takes numpy's too."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large") from None
 
 
 def check_bits(bits: Any) -> int:

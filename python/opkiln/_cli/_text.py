@@ -6,7 +6,6 @@ import functools
 import json
 import resource
 import sys
-import time
 from typing import Any
 
 from opkiln._cli._common import apply_threads, find_device
@@ -45,7 +44,6 @@ class Answerer:
     """Prints answers as the options say."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        start = time.perf_counter()
         filters = {name: getattr(options, name) for name in ("top_p", "top_k", "min_p")}
         given = {name: value for name, value in filters.items() if value is not None}
         temperature = float(bool(given)) if options.temperature is None else options.temperature
@@ -54,7 +52,6 @@ class Answerer:
         self._settings |= {name: getattr(options, name) for name in (*_SETTINGS, *_PENALTIES)}
         self._as_json = options.json
         self.model = open_language_model(options)
-        self._load_seconds = time.perf_counter() - start
 
     def __call__(self, prompt: Prompt) -> Generation:
         write = None if self._as_json else functools.partial(print, end="", flush=True)
@@ -71,4 +68,4 @@ class Answerer:
     def _process_facts(self) -> dict[str, Any]:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         peak *= 1 if sys.platform == "darwin" else 1024
-        return {"load_seconds": self._load_seconds, "peak_rss_bytes": peak}
+        return {"peak_rss_bytes": peak}

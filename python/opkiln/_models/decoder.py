@@ -42,6 +42,7 @@ class Decoder(abc.ABC):
     why_not_fused: str | None = None
     # A text longer than this is rotated otherwise from its start (LongRoPE).
     rope_switch: int | None = None
+    has_one_cache = False  # Its own, whichever a step is given.
 
     def __init__(self, context: int, vocabulary_size: int, max_tokens: int, max_rows: int) -> None:
         self.context = context

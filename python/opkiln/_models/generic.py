@@ -61,8 +61,10 @@ class GenericDecoder(Decoder):
         if any(hasattr(it, "create_position_ids_from_input_ids") for it in model.modules()):
             self._accepted.discard("position_ids")
         self._rope_tables, self.rope_switch = install_rope_tables(model)
-        self._layers = self._probe(1)
-        if reason := self._why_not_in_pieces():
+        with self._without_autocast():
+            self._layers = self._probe(1)
+            reason = self._why_not_in_pieces()
+        if reason:
             raise ValueError(f"can't generate with {type(model).__name__}: {reason}")
 
     def as_module(self, context: int) -> nn.Module:
@@ -91,9 +93,13 @@ class GenericDecoder(Decoder):
     ) -> torch.Tensor:
         ids = torch.tensor([tokens], device=self.model.device)
         last = len(tokens) - rows[0] if rows else 1
-        with torch.no_grad():
+        with torch.no_grad(), self._without_autocast():
             logits = self.logits(ids, position, [it[None] for it in cache.tensors], last)
         return logits[[row - len(tokens) for row in rows]].float()
+
+    def _without_autocast(self) -> Any:
+        """The cache outlives the caller's mode, and has one dtype."""
+        return torch.autocast(self.model.device.type, enabled=False)
 
     def _rotate_for(self, length: int) -> None:
         is_short = self.rope_switch is not None and length <= self.rope_switch

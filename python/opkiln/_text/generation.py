@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
-from opkiln._base.checks import check_integer
+from opkiln._base.checks import check_integer, check_number
 from opkiln._base.limits import MAX_CONTEXT
 from opkiln._text.model import TextModel
 from opkiln._text.prefix_cache import PrefixCache
@@ -23,6 +23,7 @@ class Generation:
         stop_reason: ``"stop"`` for a stop token or string, ``"length"`` or ``"context"``.
         cached_tokens: how many of the prompt's were not computed again.
         prefill_seconds: until the first new token. Each later one, or a stop token, is a step.
+        load_seconds: what opening the model took, once for all its answers.
     """
 
     prompt: list[int]
@@ -33,6 +34,7 @@ class Generation:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     decode_steps: int = 0
+    load_seconds: float = 0.0
 
     @property
     def decode_rate(self) -> float:
@@ -77,7 +79,7 @@ class Request:
             "presence_penalty": presence_penalty,
             "frequency_penalty": frequency_penalty,
         }
-        given = {name: value for name, value in penalties.items() if value is not None}
+        given = {name: check_number(name, it) for name, it in penalties.items() if it is not None}
         self._penalties = dataclasses.replace(model.penalties, **given)  # type: ignore[arg-type]
         self._stop_strings = check_stop_strings("stop", () if stop is None else stop)
         if self._stop_strings and model.codec is None:

@@ -1,7 +1,11 @@
 """Text generation as a library."""
 
+import contextlib
+import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
 from opkiln._text.export import export_text_model
 from opkiln._text.generation import Generation, Request
 from opkiln._text.model import TextModel
-from opkiln._text.prefix_cache import PrefixCache
+from opkiln._text.prefix_cache import CacheLender
 from opkiln._text.program import open_program
 from opkiln._text.sources import open_checkpoint, open_transformers_model
 
@@ -60,8 +64,11 @@ class LanguageModel:
             check_integer("context", context, 2, MAX_CONTEXT)
         if mmap and not is_program(source):
             raise ValueError("mmap is for a .pte; other weights are repacked as they load")
+        start = time.perf_counter()
         self._model = _open(source, device, context, tokenizer, adapter, mmap, scheme)
-        self._cache = PrefixCache(self._model.decoder)
+        self._load_seconds = time.perf_counter() - start
+        self._caches = CacheLender(self._model.decoder)
+        self._turn = threading.RLock()  # For a whole call, so that threads need only one cache.
         self.context = self._model.decoder.context
         self.vocabulary_size = self._model.decoder.vocabulary_size
         self.why_not_fused = self._model.decoder.why_not_fused
@@ -106,9 +113,10 @@ class LanguageModel:
             *(seed, stop, ignore_stop, presence_penalty, frequency_penalty),
         )
         result = self._begin(prompt)
-        for piece in request.answer(result, self._cache):
-            if on_text is not None:
-                on_text(piece)
+        with self._turn, contextlib.closing(self._answer(request, result)) as pieces:
+            for piece in pieces:
+                if on_text is not None:
+                    on_text(piece)
         return result
 
     def stream(self, prompt: Prompt, *args: Any, **settings: Any) -> Iterator[str]:
@@ -116,7 +124,7 @@ class LanguageModel:
 
         A model with no tokenizer gives its ids, as in ``"1,2,3"``.
         """
-        return Request(self._model, *args, **settings).answer(self._begin(prompt), self._cache)
+        return self._answer(Request(self._model, *args, **settings), self._begin(prompt))
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *args: Any, **settings: Any
@@ -162,7 +170,8 @@ class LanguageModel:
             raise ValueError(
                 f"ids has {len(tokens)} tokens, but must have from 1 to the context, {self.context}"
             )
-        return self._cache.logits_after(tokens, len(tokens))[0]
+        with self._turn, self._caches.lend() as cache:
+            return cache.logits_after(tokens, len(tokens))[0]
 
     def export(self, path: PathLike, device: str = "cpu") -> None:
         """Writes a .pte that also holds the tokenizer, chat template, stops and penalties."""
@@ -179,9 +188,14 @@ class LanguageModel:
                 f"the prompt has {len(ids)} tokens, but the context limit is {self.context}, "
                 "which must also hold the answer"
             )
-        return Generation(ids)
+        return Generation(ids, load_seconds=self._load_seconds)
+
+    def _answer(self, request: Request, result: Generation) -> Generator[str, None, None]:
+        with self._caches.lend() as cache:
+            yield from request.answer(result, cache)
 
     def _check_ids(self, name: str, ids: list[Any]) -> list[int]:
+        ids = [token.tolist() if hasattr(token, "tolist") else token for token in ids]
         for token in ids:
             if isinstance(token, bool) or not hasattr(token, "__index__"):
                 raise TypeError(f"{name} must hold token ids, got {token!r:.80}")
@@ -189,7 +203,7 @@ class LanguageModel:
                 raise ValueError(
                     f"{name}: token {token} is outside the vocabulary of {self.vocabulary_size}"
                 )
-        return [int(token) for token in ids]
+        return list(map(operator.index, ids))
 
 
 LanguageModel.__module__ = "opkiln"
@@ -209,7 +223,7 @@ def _open(
     scheme: dict[str, Any],
 ) -> TextModel:
     if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "can_generate"):
+        if isinstance(source, type) or not hasattr(source, "can_generate"):
             raise TypeError(
                 "source must be a path, a hub id or a transformers model, "
                 f"got {type(source).__name__}"

@@ -1,6 +1,9 @@
 """One sequence's cache, and the tokens that it holds."""
 
+import contextlib
+import copy
 import threading
+from collections.abc import Iterator
 
 import torch
 
@@ -45,6 +48,18 @@ class PrefixCache:
                 self._after_prompt = len(text), logits.clone()
             return logits, kept
 
+    def fork(self) -> "PrefixCache":
+        """One that holds the same, and goes its own way. The two still take turns at steps."""
+        if self._decoder.has_one_cache:
+            return self
+        with self._lock, torch.inference_mode(False):  # It outlives the caller's mode.
+            other = copy.copy(self)
+            other._tokens, other._last_text = list(self._tokens), None
+            other._caches = [
+                Cache([tensor.clone() for tensor in it.tensors], it.capacity) for it in self._caches
+            ]
+        return other
+
     def _shared_with(self, text: list[int]) -> int:
         pairs = enumerate(zip(self._tokens, text, strict=False))
         return next((at for at, (a, b) in pairs if a != b), min(len(self._tokens), len(text)))
@@ -52,3 +67,27 @@ class PrefixCache:
     def _is_rotated_otherwise(self, length: int) -> bool:
         switch = self._decoder.rope_switch
         return switch is not None and (len(self._tokens) > switch) != (length > switch)
+
+
+class CacheLender:
+    """Lends the latest cache, or a fork of it while an unfinished answer has it.
+
+    Two answers that took turns at one cache would each compute its whole text again at each token.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.latest = PrefixCache(decoder)
+        self._lent: set[PrefixCache] = set()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[PrefixCache]:
+        with self._lock:
+            if self.latest in self._lent:
+                self.latest = self.latest.fork()
+            cache = self.latest
+            self._lent.add(cache)
+        try:
+            yield cache
+        finally:
+            self._lent.discard(cache)  # With no lock, as the garbage collector may end a stream.

@@ -18,6 +18,8 @@ from opkiln._text.stop_strings import check_stop_strings
 class _ProgramDecoder(Decoder):
     """The program holds its cache, so it serves one sequence."""
 
+    has_one_cache = True
+
     def __init__(self, program: Program, is_flat: bool) -> None:
         sizes = [program.constant(it) for it in (methods.CONTEXT, methods.MAX_TOKENS)]
         shape = [size for it in program.traced_outputs() for size in getattr(it, "shape", ())]

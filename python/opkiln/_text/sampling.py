@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opkiln._base.checks import check_integer
+from opkiln._base.checks import check_integer, check_number
 from opkiln._base.limits import MAX_SEED
 from opkiln._ops import ops
 from opkiln._ops.calls import call
@@ -28,8 +28,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name in ("temperature", "top_p", "min_p"):
-            if not isinstance(value := getattr(self, name), int | float):
-                raise TypeError(f"{name} must be a number, got {value!r}")
+            object.__setattr__(self, name, check_number(name, getattr(self, name)))
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, got {self.temperature}")
         if not 0 < self.top_p <= 1:
