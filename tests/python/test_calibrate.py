@@ -244,7 +244,7 @@ def test_a_bad_text_file_is_named(checkpoint, capsys, data, message):
     assert message in said and "bad" in said and not (checkpoint / "out").exists()
 
 
-def test_an_adapter_is_calibrated_with_the_model_or_warned_of(checkpoint):
+def test_an_adapter_is_calibrated_with_the_model_or_trained_on_the_result(checkpoint):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     tuned = peft.get_peft_model(opkiln.load_model("float"), config)
@@ -255,6 +255,13 @@ def test_an_adapter_is_calibrated_with_the_model_or_warned_of(checkpoint):
     apart = opkiln.LanguageModel("float", adapter="adapter", bits=8, calibration=TEXT)
     for lm in (apart, opkiln.LanguageModel("merged")):
         assert relative_error(lm.logits([3, 4, 5]), wanted) < 0.05
-    with pytest.warns(UserWarning, match="calibration rescaled"):
-        opkiln.load_model("merged", adapter="adapter")
+    in_memory = opkiln.load_model("float")
+    opkiln.quantize_(in_memory, bits=8, calibration=TEXT)
+    for source in ("merged", in_memory):
+        with pytest.raises(ValueError, match=r"adapter_config\.json: calibration rescaled"):
+            opkiln.LanguageModel(source, adapter="adapter")
+    again = peft.get_peft_model(opkiln.load_model("merged"), config)
+    again.save_pretrained("later")
+    found = opkiln.LanguageModel("merged", adapter="later").logits([3, 4, 5])
+    assert relative_error(found, again(torch.tensor([[3, 4, 5]])).logits[0].detach()) < 0.05
     assert main(["quantize", "merged", "-o", "again", "--size-mb", "1"]) != 0

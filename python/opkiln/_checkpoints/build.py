@@ -17,6 +17,7 @@ from opkiln._checkpoints.install import (
     is_activation_scales,
 )
 from opkiln._checkpoints.lora import apply_adapter
+from opkiln._checkpoints.origin import record_origin
 from opkiln._checkpoints.placing import place
 from opkiln._checkpoints.skeleton import Skeleton
 from opkiln._quant.adapted import attach_updates
@@ -49,6 +50,7 @@ def build(
         install_activation_scales(model, skeleton.own_name(key), tensor, dtype)
     if generation is not None:
         model.generation_config = generation
+    record_origin(model, contents)
     return model, _fill(model, weights, contents.path, contents.adapters, policy, merges)
 
 

@@ -8,7 +8,6 @@ import torch
 from opkiln._base import checks
 from opkiln._base.files import PathLike
 from opkiln._checkpoints.contents import Contents, Packed
-from opkiln._checkpoints.origin import record_origin
 from opkiln._checkpoints.source import locate, open_adapter, read_contents
 from opkiln._quant.model import Report
 from opkiln._quant.rules import Policy, policy_for
@@ -77,6 +76,4 @@ def build_model(
     """
     from opkiln._checkpoints.build import build  # Importing transformers takes seconds.
 
-    model, report = build(contents, dtype, policy, merges)
-    record_origin(model, contents)
-    return model, report
+    return build(contents, dtype, policy, merges)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,8 @@ from opkiln._checkpoints.contents import Adapter, Aqlm, Packed, Stored
 from opkiln._checkpoints.dense import Computed, same_values
 from opkiln._checkpoints.formats import native
 from opkiln._checkpoints.formats.peft_lora import Change, take_change
+from opkiln._checkpoints.names import CONFIG
+from opkiln._checkpoints.origin import local_copy_of, source_of
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
 from opkiln._quant.adapted import Update
@@ -38,12 +39,7 @@ def apply_adapter(
     }
     if not shards.tensors:
         raise CheckpointError(shards.path, "the adapter holds no tensors")
-    if getattr(model.config, SMOOTHED_SETTING, False):
-        warnings.warn(
-            "calibration rescaled this model's layers, so an adapter fits only if it was trained "
-            "on them; give any other to the command that calibrates the float model",
-            stacklevel=2,
-        )
+    _check_fits_smoothing(adapter.settings, model)
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
 
     def layer(name: str) -> Any:
@@ -76,6 +72,27 @@ def apply_adapter(
     for key in shards.tensors:
         raise CheckpointError(shards.path, f"the adapter's {key} has no place in the model")
     return apart
+
+
+def _check_fits_smoothing(settings: Settings, model: Any) -> None:
+    """Smoothing rescales layers' inputs, so only an adapter trained on the result fits it."""
+    if not getattr(model.config, SMOOTHED_SETTING, False):
+        return
+    base = local_copy_of(settings.get("base_model_name_or_path", str, None) or "")
+    source = source_of(model)
+    is_own = base is not None and source is not None and base.samefile(source)
+    # A model that was calibrated in memory still names its float source.
+    config = base / CONFIG if base is not None and is_own else None
+    if (
+        config is None
+        or not config.is_file()
+        or SMOOTHED_SETTING.encode() not in config.read_bytes()
+    ):
+        raise settings.error(
+            "calibration rescaled this model's layers, so the adapter fits only if it was trained "
+            "on them. If it was, set base_model_name_or_path to the saved calibrated model; if "
+            "not, give the adapter to the command that calibrates the float model"
+        )
 
 
 def _replace_tensors(

@@ -21,9 +21,12 @@ def record_origin(model: Any, contents: Contents) -> None:
 
 def source_of(model: Any) -> Path | None:
     """The folder or GGUF that the model was loaded from, if that is on this machine."""
+    return local_copy_of(model.name_or_path)
+
+
+def local_copy_of(name: str) -> Path | None:
     import huggingface_hub
 
-    name = model.name_or_path
     if name and Path(name).exists():
         return Path(name).absolute()
     with contextlib.suppress(ValueError):  # It is no hub id either.

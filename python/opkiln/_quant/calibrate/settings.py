@@ -10,7 +10,7 @@ import torch
 from opkiln._base import checks
 from opkiln._base.limits import MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
 
-# In a transformers config, so that whoever adds an adapter later can be warned.
+# In a transformers config, so that an adapter of the float model can be refused later.
 SMOOTHED_SETTING = "opkiln_smoothed"
 
 
