@@ -194,6 +194,11 @@ class Op {
   // A list's gradient is one tensor: concatenated along its "*" size, or else stacked.
   void backward(const char* op_name) { spec_.backward_ops.append() = op_name; }
 
+  // Names an op of PyTorch's that this one computes, as in "aten::cummax" or "aten::sort.stable".
+  // opkiln.export then calls this op in its place, with its arguments in order. To pass them
+  // otherwise, list this op's name for each, or _ to drop one: "aten::sort.stable(x, _, dim)".
+  void stands_for(const char* foreign_op) { spec_.stands_for.append() = foreign_op; }
+
   // On the CPU, this is the reference: it runs when no SIMD version can.
   void kernel(Device device, Kernel* function) {
     spec_.kernels.append() = {device, Isa::kReference, erase(function)};

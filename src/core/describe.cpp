@@ -121,6 +121,11 @@ std::string describe_argument(const Operator& op, const Argument& arg) {
                  {"added_to", quote(arg.added_to)}});
 }
 
+std::string describe_foreign_op(const ForeignOp& foreign) {
+  return object({{"name", quote_string(foreign.name)},
+                 {"inputs", array(each(foreign.inputs, quote_string))}});
+}
+
 std::string describe_op(const Operator& op, Isa isa) {
   Texts devices;
   for (const Device device : {Device::kCpu, Device::kCuda, Device::kMetal}) {
@@ -144,6 +149,7 @@ std::string describe_op(const Operator& op, Isa isa) {
        {"doc", quote(op.spec->doc)},
        {"args", array(each(op.args, format_argument))},
        {"backward_ops", array(each(op.spec->backward_ops, quote))},
+       {"stands_for", array(each(op.stands_for, describe_foreign_op))},
        {"devices", array(devices)},
        {"cpu_kernels", array(cpu_kernels)},
        {"absent_cpu_kernels", array(absent_cpu_kernels)},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <cstddef>
 #include <cstring>
 
 #include "core/spelling.h"
@@ -212,6 +213,21 @@ Status compile_op(Operator& op) {
   return check_kernels(spec);
 }
 
+Status add_foreign_ops(Operator& op) {
+  const auto& declared = op.spec->stands_for;
+  OPKILN_REQUIRE(!declared.overflowed(), "an op stands for at most %d others",
+                 detail::kMaxForeignOps);
+  for (const char* text : declared) {
+    text = text != nullptr ? text : "";
+    const Status status = parse_foreign_op(op, text, op.stands_for.emplace_back());
+    OPKILN_REQUIRE(status.ok(), "stands_for(\"%s\"): %s", text, status.message());
+  }
+  const auto is_mutated = [](const Argument& arg) { return arg.role == Role::kMutated; };
+  OPKILN_REQUIRE(op.stands_for.empty() || std::none_of(op.args.begin(), op.args.end(), is_mutated),
+                 "an op with a mutated argument can't stand for another");
+  return Status::success();
+}
+
 Status check_backward(const Operator& op, const Operator& backward) {
   constexpr std::string_view kPrefix = "grad_";
   for (const Argument& arg : backward.args) {
@@ -275,14 +291,20 @@ Status compile_library(const detail::OpTable& table, std::vector<Operator>& ops,
       "this op library was built against another version of opkiln (table version %d, "
       "not %d); rebuild it",
       table.version, detail::kTableVersion);
+  // A library that was built before OpSpec gained stands_for has shorter ones.
+  const bool has_foreign_ops = table.version >= 4;
+  const size_t spec_bytes =
+      has_foreign_ops ? sizeof(detail::OpSpec) : offsetof(detail::OpSpec, stands_for);
   ops.assign(table.op_count, {});
   for (int index = 0; index < table.op_count; ++index) {
     Operator& op = ops[index];
-    op.spec = &table.ops[index];
+    op.spec = reinterpret_cast<const detail::OpSpec*>(reinterpret_cast<const char*>(table.ops) +
+                                                      index * spec_bytes);
     op.library = table.name;
     op.full_name = op.library + "::" + op.spec->name;
     op.out_name = op.full_name + ".out";
     OPKILN_TRY(naming(op, compile_op(op)));
+    if (has_foreign_ops) OPKILN_TRY(naming(op, add_foreign_ops(op)));
   }
   for (const Operator& op : ops) OPKILN_TRY(naming(op, check_links(op, ops, backward_ops)));
   return Status::success();

@@ -45,6 +45,13 @@ struct ScalarSymbol {
   int element;
 };
 
+// An op of PyTorch's that a declared op stands for.
+struct ForeignOp {
+  std::string name;  // "library::op", or "library::op.overload".
+  // For each of its leading arguments, the declared op's input that takes it, or "_" for none.
+  std::vector<std::string> inputs;
+};
+
 // A declaration that has been checked and is ready to call.
 struct Operator {
   const detail::OpSpec* spec = nullptr;
@@ -55,6 +62,7 @@ struct Operator {
   int input_count = 0;
   SymbolNames symbols;
   std::vector<ScalarSymbol> scalar_symbols;
+  std::vector<ForeignOp> stands_for;  // Read this, since an older table's spec ends before its own.
 
   int output_count() const { return static_cast<int>(args.size()) - input_count; }
   std::optional<int> find(std::string_view argument) const;

@@ -16,7 +16,7 @@ namespace opkiln::core {
 // slot here and the adapter has one trampoline for each number.
 class Registry {
  public:
-  static constexpr int kSlots = 512;
+  static constexpr int kSlots = 512 + 128;  // For users' ops, and for the built-in ones.
 
   // How an adapter tells its runtime about an op.
   struct Runtime {

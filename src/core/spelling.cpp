@@ -115,6 +115,15 @@ const char* read_default(Argument& arg, std::string_view text) {
   return "left out, since a dtype has none";
 }
 
+bool is_op_name(std::string_view text) {
+  const size_t colons = text.find("::");
+  if (colons == std::string_view::npos || !is_identifier(text.substr(0, colons))) return false;
+  text.remove_prefix(colons + 2);
+  const size_t dot = text.find('.');
+  return is_identifier(text.substr(0, dot)) &&
+         (dot == std::string_view::npos || is_identifier(text.substr(dot + 1)));
+}
+
 }  // namespace
 
 Status check_argument_name(const Argument& arg) {
@@ -134,6 +143,37 @@ Status parse_default(Argument& arg) {
   }
   const char* expected = read_default(arg, arg.default_value);
   OPKILN_REQUIRE(expected == nullptr, "its default, %s, must be %s", arg.default_value, expected);
+  return Status::success();
+}
+
+Status parse_foreign_op(const Operator& op, std::string_view text, ForeignOp& foreign) {
+  foreign.name = text.substr(0, text.find('('));
+  text.remove_prefix(foreign.name.size());
+  OPKILN_REQUIRE(is_op_name(foreign.name) && (text.empty() || is_wrapped(text, '(', ')')),
+                 "it must look like \"aten::cummax\" or \"aten::sort.stable(x, _, dim)\"");
+  const auto inputs_end = op.args.begin() + op.input_count;
+  if (text.empty()) {
+    for (auto arg = op.args.begin(); arg != inputs_end; ++arg) {
+      foreign.inputs.emplace_back(arg->name);
+    }
+    return Status::success();
+  }
+  const auto is_listed = [&](const std::string& name) {
+    return std::count(foreign.inputs.begin(), foreign.inputs.end(), name) != 0;
+  };
+  for (text = unwrap(text); !text.empty();) {
+    const size_t comma = std::min(text.find(','), text.size());
+    const std::string name(text.substr(0, comma));
+    OPKILN_REQUIRE(name == "_" || (op.find(name).value_or(op.input_count) < op.input_count &&
+                                   !is_listed(name)),
+                   "\"%s\" must be _ or an input, listed once", name.c_str());
+    foreign.inputs.push_back(name);
+    text.remove_prefix(std::min(text.find_first_not_of(' ', comma + 1), text.size()));
+  }
+  for (auto arg = op.args.begin(); arg != inputs_end; ++arg) {
+    OPKILN_REQUIRE(arg->default_value != nullptr || is_listed(arg->name),
+                   "it must list %s, which has no default", arg->name);
+  }
   return Status::success();
 }
 

@@ -11,4 +11,7 @@ Status check_argument_name(const Argument& arg);
 // Sets default_scalar.
 Status parse_default(Argument& arg);
 
+// Reads what op.stands_for() was given: "aten::cummax", or "aten::sort.stable(x, _, dim)".
+Status parse_foreign_op(const Operator& op, std::string_view text, ForeignOp& foreign);
+
 }  // namespace opkiln::core

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <cstring>
 #include <functional>
 #include <string>
 
@@ -61,6 +62,47 @@ TEST(Declaration, GivesBothSchemas) {
   EXPECT_EQ(core::functional_schema(ops[0]), "op(Tensor x, Tensor? extra=None) -> Tensor");
   EXPECT_EQ(core::out_schema(ops[0]),
             "op.out(Tensor x, Tensor? extra=None, *, Tensor(a!) out) -> Tensor(a!)");
+}
+
+Declare standing_for(const char* foreign_op) {
+  return [=](Op<Args>& op) {
+    op.scalar(&Args::count, "count", "How many.").defaults_to("1");
+    with_output("[N]")(op);
+    op.stands_for(foreign_op);
+  };
+}
+
+TEST(Declaration, StandsForAnotherOp) {
+  const auto inputs_of = [](const char* foreign_op) {
+    const OneOp library(standing_for(foreign_op));
+    std::vector<core::Operator> ops;
+    EXPECT_STREQ(core::compile_library(library.table, ops).message(), "");
+    EXPECT_EQ(ops.at(0).stands_for.at(0).name, "aten::a.b");
+    return ops[0].stands_for[0].inputs;
+  };
+  EXPECT_EQ(inputs_of("aten::a.b"), (std::vector<std::string>{"x", "count"}));
+  EXPECT_EQ(inputs_of("aten::a.b(_, x)"), (std::vector<std::string>{"_", "x"}));
+  for (const char* text : {"", "sort", "aten.sort", "aten::", "aten::a.b.c", "aten::a(x"}) {
+    EXPECT_CONTAINS(mistake_in(standing_for(text)), "it must look like");
+  }
+  EXPECT_CONTAINS(mistake_in(standing_for("aten::a(x, y)")), "\"y\" must be _ or an input");
+  EXPECT_CONTAINS(mistake_in(standing_for("aten::a(x, x)")), "listed once");
+  EXPECT_CONTAINS(mistake_in(standing_for("aten::a(count)")), "it must list x");
+}
+
+TEST(Declaration, TheOldestTableStillLoads) {
+  constexpr size_t kBytes = offsetof(detail::OpSpec, stands_for);
+  OneOp library(with_output("[N]"));
+  std::vector<detail::OpSpec> specs(2);
+  for (const int index : {0, 1}) {
+    library.spec.name = index == 0 ? "first" : "second";
+    std::memcpy(reinterpret_cast<char*>(specs.data()) + index * kBytes, &library.spec, kBytes);
+  }
+  std::vector<core::Operator> ops;
+  const detail::OpTable table{detail::kOldestTableVersion, "old", specs.data(), 2};
+  ASSERT_STREQ(core::compile_library(table, ops).message(), "");
+  EXPECT_EQ(ops[1].full_name, "old::second");
+  EXPECT_TRUE(ops[0].stands_for.empty());
 }
 
 TEST(Declaration, MistakesAreExplained) {

@@ -13,14 +13,16 @@
 
 namespace opkiln::detail {
 
-// Goes up when a library needs more of a runtime: a new Kind, or a new method at Context's end.
-inline constexpr int32_t kTableVersion = 3;
+// Goes up when a library needs more of a runtime: a new Kind, or more at the end of Context or
+// OpSpec.
+inline constexpr int32_t kTableVersion = 4;
 // Goes up to it with any other change to these structs, TensorView, Status or Context.
 inline constexpr int32_t kOldestTableVersion = 2;
 
 inline constexpr int kMaxArgs = 32;
 inline constexpr int kMaxKernels = 16;
 inline constexpr int kMaxBackwardOps = 8;
+inline constexpr int kMaxForeignOps = 8;
 inline constexpr size_t kMaxArgsBytes = 8192;
 
 enum class Kind : int32_t { kTensor, kInt, kFloat, kBool, kChoice, kIntList, kDType, kTensorList };
@@ -88,6 +90,7 @@ struct OpSpec {
   FixedList<ArgSpec, kMaxArgs> args;
   FixedList<KernelSpec, kMaxKernels> kernels;
   FixedList<const char*, kMaxBackwardOps> backward_ops;
+  FixedList<const char*, kMaxForeignOps> stands_for;  // From version 4.
 };
 
 struct OpTable {

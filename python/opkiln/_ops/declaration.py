@@ -87,12 +87,21 @@ class Argument:
 
 
 @dataclasses.dataclass(frozen=True)
+class ForeignOp:
+    """An op of PyTorch's that a declared op stands for."""
+
+    name: str  # "library::op", or "library::op.overload".
+    inputs: list[str]  # The declared op's name for each of its leading arguments, or "_".
+
+
+@dataclasses.dataclass(frozen=True)
 class Declaration:
     library: str
     name: str
     doc: str
     args: list[Argument]
     backward_ops: list[str]
+    stands_for: list[ForeignOp]
     devices: list[str]
     cpu_kernels: list[str]  # Those that this process may run,
     cpu_kernel: str  # the one that it does,
@@ -137,10 +146,12 @@ def parse(description: bytes) -> list[Declaration]:
         fields["sizes"] = [SizeRule(**size) for size in fields["sizes"]]
         return Argument(**fields)
 
-    return [
-        Declaration(**fields | {"args": [argument(arg) for arg in fields["args"]]})
-        for fields in json.loads(description)
-    ]
+    def declaration(fields: dict[str, Any]) -> Declaration:
+        fields["args"] = [argument(arg) for arg in fields["args"]]
+        fields["stands_for"] = [ForeignOp(**foreign) for foreign in fields["stands_for"]]
+        return Declaration(**fields)
+
+    return [declaration(fields) for fields in json.loads(description)]
 
 
 def as_result(outputs: Sequence[Any]) -> Any:

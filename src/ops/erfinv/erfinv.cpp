@@ -33,6 +33,8 @@ OPKILN_OP(erfinv, ErfinvArgs) {
   op.output(&ErfinvArgs::result, "y", "[...]", dtype_of("x"),
             "Infinite at -1 and 1, and NaN beyond.");
   op.backward("_erfinv_backward");
+  op.stands_for("aten::erfinv");
+  op.stands_for("aten::special_erfinv");
   op.kernel(Device::kCpu, erfinv_reference);
   op.kernel(OPKILN_SIMD_VERSIONS(erfinv));
 }

@@ -76,6 +76,7 @@ OPKILN_OP(nms, NmsArgs) {
   op.output(&NmsArgs::keep, "keep", "[at_most(N)]", DType::kInt64,
             "The indices of the kept boxes, by falling score.")
       .constant();
+  op.stands_for("torchvision::nms");
 }
 
 OPKILN_OP(nms_padded, NmsArgs) {

@@ -112,19 +112,23 @@ Status check_images(const RoiArgs& args) {
 OPKILN_OP(roi_align, RoiAlignArgs) {
   declare_forward(op, "_roi_align_backward",
                   "Cuts each box into bins, and takes the mean of bilinear samples in each.");
+  op.stands_for("torchvision::roi_align");
 }
 OPKILN_OP(roi_pool, RoiPoolArgs) {
   declare_forward(op, "_roi_pool_backward",
                   "Cuts each box into bins of whole pixels, and takes the maximum of each.");
+  op.stands_for("torchvision::roi_pool");
 }
 OPKILN_OP(ps_roi_align, PsRoiAlignArgs) {
   declare_forward(op, "_ps_roi_align_backward",
                   "As an aligned roi_align, but each bin reads channels of its own.");
+  op.stands_for("torchvision::ps_roi_align");
 }
 OPKILN_OP(ps_roi_pool, PsRoiPoolArgs) {
   declare_forward(
       op, "_ps_roi_pool_backward",
       "Cuts each box into bins of whole pixels, and averages each in its own channels.");
+  op.stands_for("torchvision::ps_roi_pool");
 }
 
 OPKILN_OP(_roi_align_backward, RoiAlignArgs) { declare_backward(op); }
