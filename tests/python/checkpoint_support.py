@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -80,3 +81,23 @@ def edit_tensors(path, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
     save_file(tensors, path, {"format": "pt"})
+
+
+def rewrite_gguf(source, path, settings=None, change=lambda tensors: None, **options):
+    """A file with other metadata, or with a change to its dict of (data, type)."""
+    reader = gguf.GGUFReader(source)
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    values = {key: field.contents() for key, field in fields.items()} | (settings or {})
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"), **options)
+    for key, value in values.items():
+        kind = fields[key].types[0] if key in fields else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    change(tensors)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,5 +1,6 @@
 """GGUF files. tools/write_test_ggufs.py had llama.cpp quantize and run those in tests/data."""
 
+import functools
 import json
 import struct
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoint_support import DATA, TOKENS, ids_of, logits, stored_bytes, weights_of
+from checkpoint_support import DATA, TOKENS, ids_of, logits, rewrite_gguf, stored_bytes, weights_of
 from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -20,26 +21,7 @@ from support import needs_executorch, relative_error
 
 LLAMA = DATA / "checkpoints" / "llama.gguf"
 Kind = gguf.GGMLQuantizationType
-
-
-def rewrite(path, settings=None, change=lambda tensors: None, **options):
-    """LLAMA with other metadata, or with a change to its dict of (data, type)."""
-    reader = gguf.GGUFReader(LLAMA)
-    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    values = {key: field.contents() for key, field in fields.items()} | (settings or {})
-    writer = gguf.GGUFWriter(path, values.pop("general.architecture"), **options)
-    for key, value in values.items():
-        kind = fields[key].types[0] if key in fields else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-    tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
-    change(tensors)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+rewrite = functools.partial(rewrite_gguf, LLAMA)
 
 
 def test_every_block_type_has_the_values_that_the_gguf_package_gives_it():
@@ -211,7 +193,7 @@ UP = "blk.1.ffn_up.weight"
     [
         ({"general.architecture": "mamba"}, len, "architecture is 'mamba'"),
         ({"llama.feed_forward_length": 2**30}, len, "has shape .* calls for"),
-        ({"llama.block_count": 2**30}, len, "num_hidden_layers is"),
+        ({"llama.block_count": 2**30}, len, "block_count is"),
         ({"llama.expert_count": 8}, len, "expert_count is set"),
         ({"llama.attention.scale": 0.5}, len, "attention.scale is set"),
         ({"llama.attention.sliding_window": 4}, len, "sliding_window is set"),

@@ -1,18 +1,35 @@
-"""The sizes of well-known language models, for benchmarks."""
+"""The sizes of well-known language models, for benchmarks, as settings of transformers' configs."""
 
-FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "tie_word_embeddings",
-    "max_position_embeddings",
-)
+from typing import Any
+
+
+def _shape(model_type: str, *sizes: int, **settings: Any) -> dict[str, Any]:
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    names += ("num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+    own = {"model_type": model_type, "tie_word_embeddings": True}
+    return own | dict(zip(names, sizes, strict=True)) | settings
+
+
+def _gemma_layers(depth: int, period: int) -> list[str]:
+    return ["sliding_attention" if (at + 1) % period else "full_attention" for at in range(depth)]
+
+
+# The vocabulary, the width, the MLP's width, the layers, the heads, the key heads and the context.
 SHAPES = {
-    "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3, True, 8192),
-    "Llama-3.2-1B": (128256, 2048, 8192, 16, 32, 8, True, 131072),
-    "Llama-3.2-3B": (128256, 3072, 8192, 28, 24, 8, True, 131072),
-    "Llama-3.1-8B": (128256, 4096, 14336, 32, 32, 8, False, 131072),
+    "SmolLM2-135M": _shape("llama", 49152, 576, 1536, 30, 9, 3, 8192),
+    "Llama-3.2-1B": _shape("llama", 128256, 2048, 8192, 16, 32, 8, 131072),
+    "Llama-3.2-3B": _shape("llama", 128256, 3072, 8192, 28, 24, 8, 131072),
+    "Llama-3.1-8B": _shape(
+        "llama", 128256, 4096, 14336, 32, 32, 8, 131072, tie_word_embeddings=False
+    ),
+    "Gemma-3-1B": _shape(
+        *("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 32768), head_dim=256, sliding_window=512
+    ),
+    "Gemma-4-E2B": _shape(
+        *("gemma4_text", 262144, 1536, 6144, 35, 8, 1, 131072),
+        layer_types=_gemma_layers(35, 5),
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    ),
 }

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from opkiln._bench import ggml, model_files, model_worker
 from opkiln._bench.method import median_seconds, memory_reader
 from opkiln._bench.model_engines import ModelEngine, runner, worker
-from opkiln._bench.model_files import OwnProgram, Shape
+from opkiln._bench.model_files import OwnProgram
 
 _RUNNER = "opkiln-run"
 _IN_PYTORCH: dict[str, Any] = {
@@ -70,7 +70,7 @@ def measure(job: Job, peers: Sequence[str], rounds: int) -> list[Row]:
             for engine, results in zip(engines, runs, strict=True):
                 seconds_per_byte += median_seconds([reader], 3)
                 results.append(engine.generate(prompt, job.new_tokens))
-                if engine.name in (_RUNNER, *_IN_PYTORCH) and program.shape:
+                if engine.name in (_RUNNER, *_IN_PYTORCH) and program.is_fused:
                     _check_same_tokens(engine.name, results[-1], profiled)
     bandwidth = 1 / statistics.median(seconds_per_byte)
     rows = [_row(job, *pair, bandwidth) for pair in zip(engines, runs, strict=True)]
@@ -93,31 +93,26 @@ def _contenders(
         yield ModelEngine(name, processes.enter_context(process), *sizes)
     for name, start in (("llama.cpp", _llama_cpp), ("xnnpack", _xnnpack)):
         try:
-            if name in peers and program.shape is None:
-                raise _Unavailable("the model is not of the Llama family")
-            if name in peers and program.shape is not None:
-                yield from start(job, program.shape, processes)
+            if name in peers:
+                yield from start(job, program, processes)
         except (ImportError, _Unavailable) as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
 
 
-def _peer_sizes(shape: Shape, bits: int, group_size: int, cache_width: int) -> tuple[float, int]:
-    """The bytes of weights that a step reads, and those of a token in the cache."""
-    sizes = shape.matrices().values()
-    if any(columns % group_size for _, columns in sizes):
-        raise _Unavailable(f"it needs groups of {group_size} to divide each row")
-    weights = sum(rows * columns for rows, columns in sizes)
-    cached = 2 * shape.n_layers * shape.n_kv_heads * shape.head_dim
-    return weights * (bits + _SCALE_BITS / group_size) / 8, cached * cache_width
-
-
-def _llama_cpp(job: Job, shape: Shape, processes: contextlib.ExitStack) -> Iterator[ModelEngine]:
+def _llama_cpp(
+    job: Job, program: OwnProgram, processes: contextlib.ExitStack
+) -> Iterator[ModelEngine]:
     """Both of its attention kernels, since neither is always the faster."""
     ggml.library()
     bits = job.scheme.get("bits", 4)
     if bits not in model_files.GGUF_TYPES:
         raise _Unavailable(f"it is timed only at {list(model_files.GGUF_TYPES)} bits")
-    sizes = _peer_sizes(shape, bits, 32, cache_width=2)
+    if (shape := program.gguf_shape) is None:
+        raise _Unavailable("opkiln can't write a GGUF of this architecture")
+    if not shape.fits_blocks():
+        raise _Unavailable("it needs groups of 32 to divide each row")
+    # Its cache is float16 too.
+    sizes = shape.bytes_read(bits + _SCALE_BITS / 32), program.cache_bytes_per_token
     path = str(model_files.gguf_file(shape, model_files.GGUF_TYPES[bits]))
     for name, flash in (("llama.cpp", True), ("llama.cpp, no flash attention", False)):
         settings = {"context": job.context, "threads": job.threads, "flash_attention": flash}
@@ -125,11 +120,19 @@ def _llama_cpp(job: Job, shape: Shape, processes: contextlib.ExitStack) -> Itera
         yield ModelEngine(name, processes.enter_context(process), *sizes)
 
 
-def _xnnpack(job: Job, shape: Shape, processes: contextlib.ExitStack) -> Iterator[ModelEngine]:
+def _xnnpack(
+    job: Job, program: OwnProgram, processes: contextlib.ExitStack
+) -> Iterator[ModelEngine]:
     group_size = job.scheme.get("group_size", 32)
     if job.scheme.get("bits", 4) != 4 or group_size in (None, 16):
         raise _Unavailable("it is timed only at 4 bits, in groups of 32 or more")
-    sizes = _peer_sizes(shape, 4, group_size, cache_width=4)
+    if (shape := program.shape) is None:
+        raise _Unavailable("the model is not of the Llama family")
+    if any(columns % group_size for _, columns in shape.matrices().values()):
+        raise _Unavailable(f"it needs groups of {group_size} to divide each row")
+    weights = sum(rows * columns for rows, columns in shape.matrices().values())
+    cached = 2 * shape.n_layers * shape.n_kv_heads * shape.head_dim  # In float32.
+    sizes = weights * (4 + _SCALE_BITS / group_size) / 8, 4 * cached
     path = str(model_files.xnnpack_program(shape, group_size, job.context))
     process = worker(model_worker.xnnpack, path=path, threads=job.threads)
     yield ModelEngine("XNNPACK 8da4w", processes.enter_context(process), *sizes)

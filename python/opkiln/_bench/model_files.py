@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from opkiln._base.files import user_cache
 from opkiln._base.progress import working_on
 from opkiln._base.shapes import SHAPES
+from opkiln._bench.random_gguf import GgufShape
 from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._executorch.export import quiet_dependencies
 from opkiln._models import shapes
@@ -46,7 +46,7 @@ _CHECKPOINT_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """What a peer needs to build a Llama of the same size."""
+    """What ExecuTorch needs to build a Llama of the same size."""
 
     vocab_size: int
     dim: int
@@ -79,6 +79,8 @@ class OwnProgram:
     weight_bytes_read: int  # By one decode step.
     cache_bytes_per_token: int
     shape: Shape | None  # None outside the Llama family.
+    gguf_shape: GgufShape | None
+    is_fused: bool
 
 
 def open_model(source: str, scheme: dict[str, Any]) -> Any:
@@ -95,46 +97,21 @@ def own_program(source: str, scheme: dict[str, Any], context: int, path: Path) -
     decoder = build_decoder(model, context)
     with working_on("Exporting"):
         export_text_model(TextModel(source, decoder, None, [], [], Penalties()), path, context)
+    capacity = -(-context // _KEY_BLOCK) * _KEY_BLOCK
     return OwnProgram(
         path,
         decoder.vocabulary_size,
         _bytes_read(model),
-        sum(tensor.nbytes for tensor in decoder.empty_state(_KEY_BLOCK)) // _KEY_BLOCK,
+        sum(tensor.nbytes for tensor in decoder.empty_state(capacity)) // capacity,
         _shape_of(model) if model.config.model_type in _LLAMAS else None,
+        GgufShape.of(model.config),
+        decoder.why_not_fused is None,
     )
 
 
-def gguf_file(shape: Shape, type_name: str) -> Path:
-    """Random weights, and no vocabulary."""
-    import gguf
-
+def gguf_file(shape: GgufShape, type_name: str) -> Path:
     def write(folder: Path) -> None:
-        writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
-        writer.add_vocab_size(shape.vocab_size)
-        writer.add_context_length(2**20)
-        writer.add_embedding_length(shape.dim)
-        writer.add_feed_forward_length(shape.hidden_dim)
-        writer.add_block_count(shape.n_layers)
-        writer.add_head_count(shape.n_heads)
-        writer.add_head_count_kv(shape.n_kv_heads)
-        writer.add_key_length(shape.head_dim)
-        writer.add_value_length(shape.head_dim)
-        writer.add_rope_dimension_count(shape.head_dim)
-        writer.add_layer_norm_rms_eps(1e-5)
-        writer.add_tokenizer_model("none")
-        kind, random = gguf.GGMLQuantizationType[type_name], np.random.default_rng(0)
-        matrices = {"token_embd": (shape.vocab_size, shape.dim)} | shape.matrices()
-        for name, (rows, columns) in matrices.items():
-            sample = random.standard_normal((_SAMPLE_ROWS, columns), np.float32) / columns**0.5
-            blocks = gguf.quantize(sample, kind)[random.integers(_SAMPLE_ROWS, size=rows)]
-            writer.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
-        norms = [f"blk.{i}.{it}_norm" for i in range(shape.n_layers) for it in ("attn", "ffn")]
-        for name in [*norms, "output_norm"]:
-            writer.add_tensor(f"{name}.weight", np.ones(shape.dim, np.float32))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        shape.write(folder / "model.gguf", type_name)
 
     return _cached("llama.cpp", [dataclasses.asdict(shape), type_name], write) / "model.gguf"
 

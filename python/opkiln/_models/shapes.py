@@ -1,12 +1,13 @@
 """Well-known models' shapes with random weights, since speed doesn't depend on the values."""
 
+import copy
 import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
 
-from opkiln._base.shapes import FIELDS, SHAPES
+from opkiln._base.shapes import SHAPES
 from opkiln._quant.convert import convert_layer
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
@@ -15,7 +16,7 @@ from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_wei
 def named_config(name: str) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model("llama", **dict(zip(FIELDS, SHAPES[name], strict=True)))
+    return AutoConfig.for_model(**copy.deepcopy(SHAPES[name]))
 
 
 def random_model(
@@ -26,25 +27,37 @@ def random_model(
     symmetric: bool = True,
     device: torch.device | str = "cpu",
 ) -> Any:
-    """A Llama-family model with every layer at one width. No float weight is ever made."""
+    """A model with every layer at one width. No float matrix is ever made."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     random = torch.Generator(device).manual_seed(0)
     layers = [(it, it.weight) for it in model.modules() if isinstance(it, nn.Linear | nn.Embedding)]
+    _initialize_all_but(model, {id(weight) for _, weight in layers}, device)
     stores: dict[int, WeightStore] = {}
     for layer, weight in layers:
         if id(weight) not in stores:
             packed = _random_weight(weight.shape, random, bits, group_size, symmetric)
             stores[id(weight)] = WeightStore(packed)
         convert_layer(layer, stores[id(weight)], activations)
-    for module in model.modules():
-        for name, held in module.named_parameters(recurse=False):
-            values = torch.full_like(held, name == "weight", device=device)
-            setattr(module, name, nn.Parameter(values, requires_grad=False))
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    model.requires_grad_(False)
     return model.eval()
+
+
+def _initialize_all_but(model: Any, matrices: set[int], device: torch.device | str) -> None:
+    """Gives the norms, RoPE's frequencies and so on the values of a new model."""
+    for module in model.modules():
+        for name, held in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers("", False),
+        ):
+            if id(held) not in matrices:
+                zeros = torch.zeros_like(held, device=device)
+                setattr(
+                    module, name, nn.Parameter(zeros) if isinstance(held, nn.Parameter) else zeros
+                )
+    model.initialize_weights()
 
 
 def _random_weight(shape: torch.Size, random: torch.Generator, *scheme: Any) -> PackedWeight:

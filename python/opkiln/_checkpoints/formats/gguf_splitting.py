@@ -102,12 +102,12 @@ _PATTERNS = {
     ],
     "spark2_5": [_DIGITS, _HAN_AND_KANA, rf"{_DEEPSEEK_WORD}|{_SIGNS}|[\r\n]|{_SPACES}", _DIGIT],
     "zonos3": [rf"{_DIGITS}| ?{_OTHER}{{2,}}[\r\n/]*| +(?!\S)"],
-    "sarvam-moe domyn-small": [_BY_LINE],
+    "gemma4 sarvam-moe domyn-small": [_BY_LINE],
 }
 PATTERNS = {name: patterns for names, patterns in _PATTERNS.items() for name in names.split()}
 
 # Tokens are spelled as in SentencePiece, and not with a character for each byte.
-SPELLS_PIECES = {"sarvam-moe", "domyn-small"}
+SPELLS_PIECES = {"gemma4", "sarvam-moe", "domyn-small"}
 _LIKE_LLAMA_3 = {
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano"),
     *("lfm2", "tekken", "pixtral", "tekken-num3"),

@@ -118,7 +118,7 @@ class TokenizerFiles(Mapping[str, bytes]):
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
-        kinds = ("llama", "gpt2", "none", "no_vocab")
+        kinds = ("llama", "gpt2", "gemma4", "none", "no_vocab")
         if self._metadata.choice(f"{_PREFIX}model", kinds, "none") in ("none", "no_vocab"):
             return {}
         self._metadata.get(f"{_PREFIX}tokens", list)
@@ -128,6 +128,7 @@ class TokenizerFiles(Mapping[str, bytes]):
 def _files_of(vocabulary: _Vocabulary) -> Iterator[tuple[str, str]]:
     metadata, is_scored = vocabulary.metadata, vocabulary.kind == "llama"
     pre = "default" if is_scored else metadata.get(f"{_PREFIX}pre", str, "") or "default"
+    pre = "gemma4" if vocabulary.kind == "gemma4" else pre
     if pre not in gguf_splitting.PATTERNS:
         raise metadata.error(f"{_PREFIX}pre is {pre!r}, a way to split text that opkiln lacks")
     types = vocabulary.types()
@@ -142,6 +143,8 @@ def _files_of(vocabulary: _Vocabulary) -> Iterator[tuple[str, str]]:
         for name, default in defaults.items()
         if name in spelled and metadata.get(f"{_PREFIX}add_{name}_token", bool, default)
     }
+    if pre == "gemma4" and "bos" in spelled:  # Early files turn it off, and llama.cpp back on.
+        ends = {"bos": spelled["bos"]} | ends
     parts = _scored_pieces(vocabulary, types) if is_scored else _merged_words(vocabulary, pre)
     parts["added_tokens"] = _added_tokens(vocabulary, types)
     parts["post_processor"] = _post_processor(ends, vocabulary.ids)
