@@ -7,6 +7,7 @@ import torch
 
 import opkiln
 from opkiln._models.decoder import Batch, Cache
+from opkiln._modules import QuantizedExpertLinear
 from support import relative_error
 
 LLAMA3_ROPE = {
@@ -62,6 +63,8 @@ def dequantized_twin(original, quantized):
     for name, module in quantized.named_modules():
         if isinstance(module, opkiln.QuantizedLinear | opkiln.QuantizedEmbedding):
             original.get_submodule(name).weight.data = module.packed.weight().dequantize().cpu()
+        elif isinstance(module, QuantizedExpertLinear):
+            original.get_parameter(name).data = module.dequantize().cpu()
     return original
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from opkiln._checkpoints.config import make_generation_config
 from opkiln._checkpoints.contents import Adapter, Aqlm, Contents, Dense, Layer, Packed, Stored
 from opkiln._checkpoints.dense import Computed, choose_dtype, read_as
+from opkiln._checkpoints.experts import gather_experts
 from opkiln._checkpoints.install import (
     install_activation_scales,
     install_layers,
@@ -24,6 +25,8 @@ from opkiln._quant.adapted import attach_updates
 from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.calibrate.model import quantize_model
 from opkiln._quant.convert import is_conv1d, is_matrix_layer, obstacle_to
+from opkiln._quant.expert_linear import ExpertLinear
+from opkiln._quant.experts import QuantizedExperts, close_experts, routers_in
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, restore_float
 from opkiln._quant.model import Report, plan_jobs
 from opkiln._quant.rules import Policy, Scheme
@@ -33,6 +36,7 @@ def build(
     contents: Contents, dtype: torch.dtype | None, policy: Policy | None, merges: bool
 ) -> tuple[Any, Report | None]:
     skeleton = Skeleton(contents)
+    gather_experts(contents, skeleton)
     generation = None
     if skeleton.model.can_generate():
         generation = make_generation_config(contents.generation, contents.config)
@@ -90,6 +94,7 @@ def _fill(
     else:
         readers = {module: it.read for module, it in weights.items() if not isinstance(it, Layer)}
         report = quantize_model(model, policy, readers.get, complete, may_smooth=not updates)
+    close_experts(model)
     attach_updates(model, updates)
     return report
 
@@ -99,7 +104,12 @@ def _default_dtype(contents: Contents, skeleton: Skeleton, policy: Policy | None
         return torch.float32  # 16 bits would round much of an adapter's update away.
     jobs = [] if policy is None else plan_jobs(skeleton.model, policy, is_empty=True)
     leaving = {f"{n}.weight" for job in jobs if isinstance(job.plan, Scheme) for n in job.names}
-    return choose_dtype(t for k, t in contents.dense.items() if skeleton.own_name(k) not in leaving)
+    # Routers and experts' biases stay in float, and should not make the activations 16 bits.
+    small = {it for block in skeleton.modules.values() for it in routers_in(block)}
+    small |= {it for it in skeleton.modules.values() if isinstance(it, QuantizedExperts)}
+    staying = {k: it for k, it in contents.dense.items() if skeleton.own_name(k) not in leaving}
+    lesser = [staying.pop(key) for key in list(staying) if skeleton.module_of(key) in small]
+    return choose_dtype(staying.values(), lesser)
 
 
 def _quantized_layers(model: Any, weights: Mapping[nn.Module, Stored]) -> dict[str, Layer]:
@@ -126,6 +136,7 @@ def _fill_float_layers(model: Any, weights: Mapping[nn.Module, Stored]) -> None:
 
 def _float_weight(stored: Packed | Dense, module: nn.Module, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(stored, Packed):
-        return read_as(stored, dtype)
+        values = read_as(stored, dtype)
+        return module.stacked(values) if isinstance(module, ExpertLinear) else values
     values = stored.weight.dequantize().to(dtype)
     return values.T.contiguous() if is_conv1d(module) else values

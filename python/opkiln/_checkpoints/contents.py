@@ -28,6 +28,7 @@ class Dense(Protocol):
 class Packed(NamedTuple):
     weight: PackedWeight
     activations: str = "float"
+    permutations: torch.Tensor | None = None  # Of experts: a row for each.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -42,13 +42,16 @@ def read_as(tensor: Dense, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-def choose_dtype(tensors: Iterable[Dense]) -> torch.dtype:
-    """float32, unless that would double the size of matrices that are stored in 16 bits."""
+def choose_dtype(tensors: Iterable[Dense], small: Iterable[Dense] = ()) -> torch.dtype:
+    """float32, unless that would double the size of matrices that are stored in 16 bits.
+
+    The size of the ``small`` ones doesn't count, but they must keep their values too.
+    """
     floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
     dtypes = {tensor.dtype for tensor in floats if len(tensor.shape) in (2, 3)}
     if len(dtypes) != 1 or (narrow := dtypes.pop()).itemsize != 2:
         return torch.float32
-    others = (tensor.read() for tensor in floats if tensor.dtype != narrow)
+    others = (tensor.read() for tensor in (*floats, *small) if tensor.dtype != narrow)
     return narrow if all(fits_exactly(tensor, narrow) for tensor in others) else torch.float32
 
 

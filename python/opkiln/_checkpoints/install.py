@@ -13,6 +13,7 @@ from opkiln._checkpoints.settings import CheckpointError
 from opkiln._quant.activation import ScaledActivation
 from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.convert import convert_layer, matrix_shape, obstacle_to
+from opkiln._quant.expert_linear import ExpertLinear
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.weight import PackedWeight
 
@@ -28,8 +29,8 @@ def install_layers(
     stores: dict[PackedWeight, WeightStore] = {}
     for name, layer in layers.items():
         module = modules.get(name)
-        is_aqlm_table = isinstance(layer, Aqlm) and isinstance(module, nn.Embedding)
-        if module is None or obstacle_to(module) is not None or is_aqlm_table:
+        has_no_form = isinstance(layer, Aqlm) and isinstance(module, nn.Embedding | ExpertLinear)
+        if module is None or obstacle_to(module) is not None or has_no_form:
             cause = f"{name} is quantized, but is no layer of {type(model).__name__} that can be"
             raise CheckpointError(path, cause)
         if (shape := matrix_shape(module)) != layer.shape:
@@ -39,11 +40,16 @@ def install_layers(
             tensors: Any = [tensor.to("meta") if is_empty else tensor for tensor in layer]
             model.set_submodule(name, AqlmLinear(*tensors, module.bias).eval())  # type: ignore[call-arg]
             continue
+        wanted = (getattr(module, "count", None), shape[1])
+        if layer.permutations is not None and layer.permutations.shape != wanted:
+            raise CheckpointError(path, f"{name}.permutations must have a row for each expert")
         if layer.weight not in stores:
             stores[layer.weight] = WeightStore(
                 layer.weight.to("meta") if is_empty else layer.weight
             )
         convert_layer(module, stores[layer.weight], layer.activations)
+        if layer.permutations is not None:
+            module.permutations = layer.permutations.to(module.packed.codes.device)
 
 
 def is_activation_scales(key: str, module: nn.Module | None) -> bool:

@@ -12,12 +12,16 @@ from opkiln._checkpoints.dense import read_as, same_values
 from opkiln._checkpoints.placeholders import Placeholders
 from opkiln._checkpoints.skeleton import Skeleton
 from opkiln._quant.convert import is_matrix_layer
+from opkiln._quant.experts import open_experts, parameter_name
 
 
 def place(
     skeleton: Skeleton, tensors: Mapping[str, Stored], dtype: torch.dtype
 ) -> tuple[Any, dict[nn.Module, Stored]]:
-    """The model, and the stored weight of each layer that still holds a placeholder."""
+    """The model, and the stored weight of each layer that still holds a placeholder.
+
+    Its experts are open.
+    """
     tensors, untied, sharing = _settle_ties(skeleton, tensors)
     skeleton.check_before_loading(tensors)
     placeholders: Placeholders[str] = Placeholders()
@@ -27,7 +31,8 @@ def place(
         is_matrix = is_matrix_layer(module)
         if isinstance(stored, Layer) or (is_matrix and key.endswith(".weight")):
             shape = skeleton.shape_of(key, stored)
-            state[key] = placeholders.make(key, shape, dtype, fill=int(key in untied))
+            made = placeholders.make(key, shape, dtype, fill=int(key in untied))
+            state[parameter_name(key, module)] = made
             continue
         tensor = read_as(stored, dtype)
         # AutoGPTQ writes a bias of zeros for layers that have none.
@@ -44,6 +49,7 @@ def place(
             output_loading_info=True,
         )
     skeleton.check_after_loading(found)
+    open_experts(model)
 
     keys = {module: own for module in model.modules() if (own := placeholders.find(module))}
     for key in sorted(placeholders.items() - set(keys.values())):

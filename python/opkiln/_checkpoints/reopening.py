@@ -15,6 +15,7 @@ from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._quant.activation import ScaledActivation
 from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.convert import is_conv1d
+from opkiln._quant.expert_linear import QuantizedExpertLinear
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
 
 
@@ -25,6 +26,10 @@ def _float_shapes(model: nn.Module) -> dict[str, list[int]]:
         own: Iterable[str] = ()
         if isinstance(module, QuantizedLinear | QuantizedEmbedding):
             own = module.packed.state_dict(prefix="packed.")
+        elif isinstance(module, QuantizedExpertLinear):
+            own = module.state_dict()
+            sizes = [module.out_features, module.in_features]
+            shapes[name] = [module.count, *(sizes[::-1] if module.is_transposed else sizes)]
         elif isinstance(module, AqlmLinear | ScaledActivation):
             own = ("codes", "codebooks", "scales")
         for key in own:

@@ -11,6 +11,8 @@ from opkiln._checkpoints.config import make_empty_model
 from opkiln._checkpoints.contents import Contents, Layer, Stored
 from opkiln._checkpoints.settings import CheckpointError
 from opkiln._quant.convert import is_conv1d
+from opkiln._quant.expert_linear import ExpertLinear
+from opkiln._quant.experts import open_experts
 
 # Older releases of transformers stored these constants, which models now compute.
 _CONSTANTS = re.compile(
@@ -32,6 +34,7 @@ class Skeleton:
                     raise settings.error(f"{key} is {depth}, but there are only {count} tensors")
         self._contents = contents
         self.model = make_empty_model(contents.config)
+        open_experts(self.model)
         self.tensors = self.model.state_dict()
         self.modules = dict(self.model.named_modules(remove_duplicate=False))
 
@@ -45,7 +48,10 @@ class Skeleton:
 
     def shape_of(self, key: str, stored: Stored) -> tuple[int, ...]:
         """The shape of ``stored`` as the model would hold it in float."""
-        is_turned = isinstance(stored, Layer) and is_conv1d(self.module_of(key))
+        module = self.module_of(key)
+        if isinstance(module, ExpertLinear) and stored.shape == module.tall_shape:
+            return tuple(module.weight.shape)
+        is_turned = isinstance(stored, Layer) and is_conv1d(module)
         return stored.shape[::-1] if is_turned else stored.shape
 
     def error(self, key: str, cause: str) -> CheckpointError:
@@ -59,7 +65,7 @@ class Skeleton:
             wants_floats = expected is not None and expected.is_floating_point()
             if isinstance(stored, Layer):
                 if expected is None and re.search(r"\bexperts\b", key):
-                    raise self.error(key, f"{key}: quantized mixtures of experts aren't supported")
+                    raise self.error(key, f"{key} is quantized, but fits no expert of the model")
             elif wants_floats and not stored.dtype.is_floating_point:
                 raise self.error(key, f"{key} is {stored.dtype}, but the config names no scheme")
             if expected is not None and expected.shape != self.shape_of(key, stored):

@@ -22,6 +22,7 @@ from opkiln._cli.flags.eval import DEFAULT_CONTEXT
 from opkiln._models.build import context_limit
 from opkiln._quality.plot import Row, check_plot, draw
 from opkiln._quality.scoring import Reference, Score, Window, check_room, windows_of
+from opkiln._quant.experts import opened_experts
 from opkiln._quant.model import plan_jobs
 from opkiln._quant.rules import Policy, Scheme
 from opkiln._text.codecs import codec_of_checkpoint
@@ -98,8 +99,9 @@ def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterat
     text = _read_text(options.text, (options.max_tokens + 1) * _CHARACTERS_PER_TOKEN)
     checkpoints = [locate(name) for name in options.compare]
     contents, model = _open_float(options)
-    for policy in policies.values():
-        plan_jobs(model, policy)  # A mistyped rule shows now, and not after the float pass.
+    with opened_experts(model):
+        for policy in policies.values():
+            plan_jobs(model, policy)  # A mistyped rule shows now, and not after the float pass.
     windows, vocabulary = _read_windows(options, text, contents, model), _vocabulary(model)
     check_room(windows, vocabulary)
     find_tokenizer = functools.partial(codec_of_checkpoint, contents)

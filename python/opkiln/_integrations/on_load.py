@@ -20,6 +20,7 @@ from opkiln._checkpoints.shards import Shards
 from opkiln._checkpoints.skeleton import never_saved
 from opkiln._checkpoints.snapshot import OpenFile
 from opkiln._quant.convert import convert_layer
+from opkiln._quant.experts import opened_experts, parameter_name
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.model import Job, plan_jobs, quantize_layer
 from opkiln._quant.rules import Policy, Scheme
@@ -36,7 +37,7 @@ class Opening:
         shards = Shards(self._files, paths[0] if len(paths) == 1 else self._folder)
         modules = dict(model.named_modules(remove_duplicate=False))
         _tie_shapes(model)
-        with torch.device("cpu"):
+        with torch.device("cpu"), opened_experts(model):
             layers = native.read_layers(shards, settings)
             install_layers(model, layers, shards.path, is_empty=True)
             for key, tensor in shards.tensors.items():
@@ -81,12 +82,14 @@ class Quantizing:
     """transformers' operation on each float weight: it gets a placeholder back."""
 
     def __init__(self, model: Any, policy: Policy) -> None:
-        self.jobs: dict[str, tuple[Job, Scheme]] = {
-            f"{name}.weight": (job, job.plan)
-            for job in plan_jobs(model, policy, is_empty=True)
-            if isinstance(job.plan, Scheme)
-            for name in job.names
-        }
+        self._model = model
+        with opened_experts(model):
+            self.jobs: dict[str, tuple[Job, Scheme]] = {
+                parameter_name(f"{name}.weight", job.modules[0]): (job, job.plan)
+                for job in plan_jobs(model, policy, is_empty=True)
+                if isinstance(job.plan, Scheme)
+                for name in job.names
+            }
         self._placeholders: Placeholders[WeightStore] = Placeholders()
         self._made: dict[str, WeightStore] = {}
 
@@ -109,7 +112,8 @@ class Quantizing:
         return results
 
     def finish(self) -> None:
-        for job, scheme in self.jobs.values():
-            for module in job.modules:
+        with opened_experts(self._model):
+            for key, (_, scheme) in self.jobs.items():
+                module = self._model.get_submodule(key.removesuffix(".weight"))
                 if (store := self._placeholders.find(module)) is not None:
                     convert_layer(module, store, scheme.activations)

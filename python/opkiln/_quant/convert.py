@@ -8,6 +8,8 @@ from torch.nn.utils import parametrize
 
 from opkiln._base import checks
 from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.expert_linear import ExpertLinear, QuantizedExpertLinear
+from opkiln._quant.experts import is_experts, obstacle_to_experts, routers_in
 from opkiln._quant.layers import (
     QuantizedEmbedding,
     QuantizedLinear,
@@ -15,6 +17,8 @@ from opkiln._quant.layers import (
     quantized_class,
     rebind_forward,
 )
+
+PackedLayer = QuantizedLinear | QuantizedEmbedding | QuantizedExpertLinear
 
 _ADAPTER_PART = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # PEFT's names.
 _REWRITTEN = {"RwkvBlock": ("attention.output", "feed_forward.value")}
@@ -27,11 +31,14 @@ def is_conv1d(module: nn.Module | None) -> bool:
 
 
 def is_matrix_layer(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
+    is_plain = isinstance(module, nn.Linear | nn.Embedding)
+    return is_plain or is_conv1d(module) or type(module) is ExpertLinear
 
 
 def matrix_shape(module: Any) -> tuple[int, ...]:
     """The shape of the packed weight that this float layer would have."""
+    if isinstance(module, ExpertLinear):
+        return module.tall_shape
     shape = tuple(module.weight.shape)
     return shape[::-1] if is_conv1d(module) else shape
 
@@ -52,8 +59,12 @@ def _has_own_forward(module: nn.Module) -> bool:
 
 def obstacle_to(module: Any) -> str | None:
     """Why this layer can't be quantized, if it can't."""
-    if isinstance(module, QuantizedLinear | QuantizedEmbedding | AqlmLinear):
+    if isinstance(module, PackedLayer | AqlmLinear):
         return "it is already quantized"
+    if isinstance(module, ExpertLinear):
+        return None
+    if is_experts(module) and (obstacle := obstacle_to_experts(module)):
+        return obstacle
     if not is_matrix_layer(module):
         return "only Linear and Embedding layers have low-bit kernels"
     if _has_own_forward(module):
@@ -80,6 +91,7 @@ def needed_in_float(model: nn.Module) -> dict[nn.Module, str]:
     for name, module in model.named_modules():
         if _ADAPTER_PART.search(name):
             needed[module] = "it is part of an adapter"
+        needed |= dict.fromkeys(routers_in(module), "it routes tokens to experts")
         for part in _REWRITTEN.get(type(module).__name__, ()):
             needed[module.get_submodule(part)] = "the model's forward writes to its weight"
     return needed
@@ -92,9 +104,9 @@ def convert_layer(module: Any, store: WeightStore, activations: str) -> None:
     del module.weight
     if is_conv1d(module):
         module._conv1d_class, kind = kind, nn.Linear
-    module.__class__ = quantized_class(kind)
+    module.__class__ = QuantizedExpertLinear if kind is ExpertLinear else quantized_class(kind)
     module.dtype = dtype
-    if isinstance(module, QuantizedLinear):
+    if not isinstance(module, nn.Embedding):
         module.activations = activations
     module._hold(store)
     rebind_forward(module)

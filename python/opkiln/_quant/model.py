@@ -1,6 +1,7 @@
 """Quantizes a whole model in place."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,8 +11,17 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from opkiln._base import checks
-from opkiln._quant.convert import convert_layer, is_conv1d, needed_in_float, obstacle_to
-from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, WeightStore
+from opkiln._quant.convert import (
+    PackedLayer,
+    convert_layer,
+    is_conv1d,
+    matrix_shape,
+    needed_in_float,
+    obstacle_to,
+)
+from opkiln._quant.expert_linear import ExpertLinear
+from opkiln._quant.experts import QuantizedExperts
+from opkiln._quant.layers import WeightStore
 from opkiln._quant.rules import Policy, Scheme
 from opkiln._quant.weight import PackedWeight, quantize_rows
 
@@ -62,7 +72,8 @@ def _layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each module that has a weight matrix, with all the names that it goes by."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear | nn.Embedding) or _matrices(module):
+        is_layer = isinstance(module, nn.Linear | nn.Embedding | ExpertLinear)
+        if is_layer or (_matrices(module) and not isinstance(module, QuantizedExperts)):
             names[module].append(name)
     return names
 
@@ -79,13 +90,16 @@ class Job:
 def plan_jobs(model: Any, policy: Policy, is_empty: bool = False) -> list[Job]:
     """``is_empty`` is for a transformers model whose weights are yet to be loaded and tied."""
     layers = _layers(model)
+    for module, names in layers.items():
+        if isinstance(module, ExpertLinear):  # A rule may name the experts, for both matrices.
+            names += [name.rpartition(".")[0] for name in names]
     policy.check_all_match(name for names in layers.values() for name in names)
     output_layer = getattr(model, "get_output_embeddings", lambda: None)()
     needed = needed_in_float(model)
     jobs = []
     tied: dict[Hashable, list[Any]] = defaultdict(list)
     for module, names in layers.items():
-        if obstacle := obstacle_to(module) or needed.get(module):
+        if obstacle := needed.get(module) or obstacle_to(module):
             jobs.append(Job([module], names, obstacle))
         elif not is_empty and module.weight.is_meta:
             jobs.append(Job([module], names, "its weight is on the meta device"))
@@ -99,14 +113,22 @@ def plan_jobs(model: Any, policy: Policy, is_empty: bool = False) -> list[Job]:
     return jobs
 
 
+def rows_in_memory(module: nn.Module, weight: torch.Tensor) -> Reader:
+    """What a checkpoint's reader would give, for a weight that is here."""
+    read = weight.detach().__getitem__
+    return functools.partial(module.tall_rows, read) if isinstance(module, ExpertLinear) else read
+
+
 def quantize_layer(
     job: Job, scheme: Scheme, weight: torch.Tensor, read: Reader | None = None
 ) -> PackedWeight:
-    if is_conv1d(job.modules[0]):
+    first = job.modules[0]
+    if is_conv1d(first):
         weight, read = (weight if read is None else read(slice(None))).T, None
+    shape = matrix_shape(first) if isinstance(first, ExpertLinear) else weight.shape
     settings = (scheme.bits, scheme.group_size, scheme.symmetric)
     try:
-        packed = quantize_rows(read or weight.detach().__getitem__, weight.shape, *settings)
+        packed = quantize_rows(read or rows_in_memory(first, weight), shape, *settings)
     except ValueError as error:
         raise ValueError(f"{job.names[0]}: {error}") from None
     return packed.to(weight.device)
@@ -123,7 +145,7 @@ def describe(module: nn.Module, plan: Scheme | str) -> str:
 def _held_bytes(module: nn.Module, read: Reader | None) -> int:
     if read is not None:
         return _matrices(module)[0].numel() * read(slice(1)).itemsize
-    if isinstance(module, QuantizedLinear | QuantizedEmbedding):
+    if isinstance(module, PackedLayer):
         return module.packed.weight().nbytes
     return sum(tensor.nbytes for tensor in _matrices(module))
 
@@ -146,7 +168,7 @@ def quantize_layers(
         first = job.modules[0]
         described = [(type(module).__name__, describe(module, job.plan)) for module in job.modules]
         read = reader_of(first)
-        holder = first.packed if isinstance(first, QuantizedLinear | QuantizedEmbedding) else first
+        holder = first.packed if isinstance(first, PackedLayer) else first
         before = after = 0 if holder in counted else _held_bytes(first, read)
         counted.add(holder)
         if isinstance(job.plan, Scheme):

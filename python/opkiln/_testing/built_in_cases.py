@@ -120,6 +120,14 @@ _ATTENTION = {
     "rtol": 4e-3,
 }
 
+_EXPERTS = {
+    "experts": _integers(0, 3, torch.int64),
+    "expert_count": 3,
+    "top_k": 2,
+    "out_features": 3 * 80,
+    "bias": RANDOM,
+}
+
 CASES: dict[str, list[Case]] = {
     "linear": [
         weight | tokens | {"bias": RANDOM, "activations": mode, "rtol": rtol}
@@ -149,6 +157,13 @@ CASES: dict[str, list[Case]] = {
         _ATTENTION | {"T": 37, "query_scale": 4.0, "key_scale": 2.0, "value_scale": 8.0},
         _ATTENTION | {"T": 20, "window": 12, "query_norm": RANDOM, "key_norm": RANDOM, "eps": 1e-6},
     ],
+    "_route": [{"T": tokens, "top_k": 3, "bias": RANDOM} for tokens in (1, 11)],
+    "_expert_linear": [
+        weight | _EXPERTS | {"T": tokens, "...": (tokens, *own_rows)}
+        for weight, tokens, own_rows in itertools.product(_WEIGHTS[3::2], (1, 40), ((), (2,)))
+    ],
+    "_clamped_swiglu": [{"W": 70}],
+    "_mix_experts": [{}, {"shared": RANDOM, "shared_share": RANDOM}],
     "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
     "_take_rows": [{"N": 9, "D": 70, "indices": _integers(0, 9, torch.int64)}],
     "_rotary_angles": [{"position": _ATTENTION["position"]}],

@@ -16,6 +16,7 @@ from opkiln._models.build import build_decoder
 from opkiln._quant.adapted import attach_updates, detach_peft_updates
 from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.calibrate.model import quantize_model
+from opkiln._quant.expert_linear import QuantizedExpertLinear
 from opkiln._quant.layers import QuantizedLinear, WeightStore
 from opkiln._quant.rules import policy_for
 from opkiln._text.codec import Codec
@@ -56,11 +57,12 @@ def open_transformers_model(
     codec = codec_of_model(source, tokenizer)
     moves = device != source.device or adapter is not None
     model, updates = detach_peft_updates(_sharing_weights(source, moves))
-    layers = [it for it in model.modules() if isinstance(it, QuantizedLinear | AqlmLinear)]
+    kinds = QuantizedLinear | QuantizedExpertLinear | AqlmLinear
+    layers = [it for it in model.modules() if isinstance(it, kinds)]
     policy = policy_for(scheme, is_quantized=bool(layers))
     policy = policy and policy.using(lambda: codec, device)
     for layer in layers:
-        if isinstance(layer, QuantizedLinear):
+        if not isinstance(layer, AqlmLinear):
             layer.activations = scheme.get("activations", layer.activations)
     sources = [origin] if (origin := source_of(source)) else []
     if adapter is None:

@@ -13,8 +13,10 @@ from opkiln._checkpoints.formats import aqlm
 from opkiln._checkpoints.settings import Settings
 from opkiln._checkpoints.shards import Shards
 from opkiln._quant.aqlm import AqlmLinear
+from opkiln._quant.convert import PackedLayer
+from opkiln._quant.expert_linear import QuantizedExpertLinear
 from opkiln._quant.functional import linear
-from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
+from opkiln._quant.layers import QuantizedLinear
 from opkiln._quant.weight import FORMAT_FIELDS, LAYOUT_VERSION, TENSOR_FIELDS, PackedWeight
 
 METHOD = "opkiln"
@@ -26,9 +28,9 @@ def describe(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any] 
     owners: dict[nn.Module, str] = {}
     tied, modes = {}, {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, QuantizedLinear | QuantizedExpertLinear):
             modes[name] = module.activations
-        is_packed = isinstance(module, QuantizedLinear | QuantizedEmbedding)
+        is_packed = isinstance(module, PackedLayer)
         if is_packed and (owner := owners.setdefault(module.packed, name)) != name:
             tied[name] = owner
     if not owners and not any(isinstance(module, AqlmLinear) for module in model.modules()):
@@ -84,7 +86,13 @@ def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     def read(name: str) -> Layer:
         if f"{name}.codebooks" in shards.tensors:
             return aqlm.take_layer(shards, name, (None,) * 4)
-        return with_mode(name, take_weight(shards, f"{name}.packed."))
+        layer = with_mode(name, take_weight(shards, f"{name}.packed."))
+        if (key := f"{name}.permutations") not in shards.tensors:
+            return layer
+        orders = shards.take(key, (torch.int32,), (None, layer.shape[1])).read()
+        if not orders.sort().values.eq(torch.arange(layer.shape[1])).all():
+            raise ValueError("each row of permutations must hold each input once")
+        return layer._replace(permutations=orders)
 
     marks = (".packed.format", ".packed.codes", ".codebooks")
     names = dict.fromkeys(name for mark in marks for name in shards.layers_with(mark))

@@ -79,13 +79,18 @@ def measure_sensitivities(
     def watch(layer: Layer, module: nn.Module, args: Any, kwargs: Any, y: Any) -> torch.Tensor:
         is_linear = module in layer.linears
         x = input_of(args, kwargs).detach()
-        if is_linear:
+        if layer.is_of_experts:  # Each pair of a token and an expert is a row.
+            reach = _uncompensated_power(x.float().flatten(0, -2)).view(len(x), -1)
+            reach = reach.expand(args[1].shape).flatten()
+        elif is_linear:
             reach = _uncompensated_power(x.float().reshape(-1, x.shape[-1]))
         else:  # An embedding's scale, if it has one, magnifies its error too.
             reach = noises[layer][x.flatten()] * _gain(y, layer.weight, x)
 
         def record(gradient: torch.Tensor) -> None:
             squares = gradient.float().reshape(len(reach), -1).square()
+            if layer.is_of_experts:
+                squares *= noises[layer].view(-1, squares.shape[1])[args[1].flatten()]
             harm = squares @ noises[layer] if is_linear else squares.sum(dim=1)
             found[layer] += float(harm @ reach)
 

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 
 from opkiln._base.progress import steps
 from opkiln._quant.calibrate.examples import Example
+from opkiln._quant.calibrate.experts import Routed, solve_experts
 from opkiln._quant.calibrate.folding import Fold
 from opkiln._quant.calibrate.gptq import Solver
 from opkiln._quant.calibrate.hessian import Moments
@@ -24,6 +26,7 @@ from opkiln._quant.calibrate.layer import SMOOTHED, Layer, replacing_forward
 from opkiln._quant.calibrate.lockstep import Call, release_freed_memory
 from opkiln._quant.calibrate.smoothing import choose_smoothing, needs_float_activations
 from opkiln._quant.calibrate.trace import Stage, input_of
+from opkiln._quant.expert_linear import float_product
 from opkiln._quant.weight import join_rows, row_blocks
 
 _LARGE_INPUT = 2**23  # Bytes. With smaller ones, releasing memory costs more time than it is worth.
@@ -37,7 +40,9 @@ class Compensation:
     def __init__(
         self, layers: list[Layer], stages: list[Stage], folds: dict[Stage, Fold], is_for_text: bool
     ) -> None:
+        stages = [*stages, *(Stage([layer]) for layer in layers if layer.is_of_experts)]
         self._layers, self._stages, self._folds = layers, stages, folds
+        self._routed: dict[Layer, list[Routed]] = defaultdict(list)
         self._device = layers[0].weight.device
         # A language model will meet other kinds of text, whose features correlate differently.
         self._shrinkage = 0.08 if is_for_text else 0.002
@@ -83,7 +88,7 @@ class Compensation:
 
     def _pass(self, stage: Stage, examples: list[Example], pairs: list[tuple[Call, Call]]) -> None:
         for example, pair in zip(examples, pairs, strict=True):
-            if pair[0].waits_at is stage:
+            if pair[0].waits_at is stage and not stage.layers[0].is_of_experts:
                 inputs = (example.rows_of(it.input) for it in pair if it.waits_at is stage)
                 self._moments[stage].add(*inputs)
         self._in_float.clear()
@@ -95,6 +100,13 @@ class Compensation:
 
     def _forward(self, layer: Layer, module: Any, quantized: Any, *args: Any, **kwargs: Any) -> Any:
         call, example, is_float = self._calls[threading.current_thread()]
+        if layer.is_of_experts:
+            if (stage := self._pending.get(layer)) is not None:
+                self._routed[layer] += [] if is_float else [(example, args[0], args[1])]
+                call.wait(stage, args[0])
+            if not is_float:
+                return quantized(*args)
+            return float_product(self._float_weight(layer).unflatten(0, (module.count, -1)), *args)
         if module not in layer.linears:
             in_float = functools.partial(self._float_embedding, layer, module)
             return (in_float if is_float else quantized)(*args, **kwargs)
@@ -137,11 +149,14 @@ class Compensation:
         moments = self._moments.pop(stage)
         for layer in stage.layers:
             del self._pending[layer]
+        first = stage.layers[0]
+        if first.is_of_experts:
+            solve_experts(first, self._routed.pop(first, []), self._shrinkage, _DAMPING)
+            return
         if moments.rows == 0:
             for layer in stage.layers:
                 layer.notes.append("not calibrated: no example gave it an input")
             return
-        first = stage.layers[0]
         # With few rows, much of the drift that they seem to explain is chance.
         trust = moments.rows / (moments.rows + _DRIFT_PRIOR * first.weight.in_features)
         corrections = {}

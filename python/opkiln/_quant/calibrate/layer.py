@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opkiln._quant.expert_linear import ExpertLinear
 from opkiln._quant.layers import QuantizedLinear, WeightStore
 from opkiln._quant.model import Reader
 from opkiln._quant.rules import Scheme
@@ -32,6 +33,10 @@ class Layer:
     @property
     def linears(self) -> list[Any]:
         return [module for module in self.modules if isinstance(module, QuantizedLinear)]
+
+    @property
+    def is_of_experts(self) -> bool:
+        return isinstance(self.modules[0], ExpertLinear)
 
     @property
     def is_tied_to_embedding(self) -> bool:

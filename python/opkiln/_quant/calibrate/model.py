@@ -20,8 +20,17 @@ from opkiln._quant.calibrate.objective import Outputs, Predictions, Target, floa
 from opkiln._quant.calibrate.settings import SMOOTHED_SETTING, Calibration
 from opkiln._quant.calibrate.trace import find_stages
 from opkiln._quant.convert import is_conv1d
+from opkiln._quant.experts import opened_experts
 from opkiln._quant.layers import restore_float
-from opkiln._quant.model import Job, Reader, Report, describe, plan_jobs, quantize_layers
+from opkiln._quant.model import (
+    Job,
+    Reader,
+    Report,
+    describe,
+    plan_jobs,
+    quantize_layers,
+    rows_in_memory,
+)
 from opkiln._quant.rules import Policy, Scheme
 
 _PROBE_TOKENS = 16
@@ -39,11 +48,23 @@ def quantize_model(
 
     Smoothing rescales layers' inputs, so it is wrong for a model that is yet to get an adapter.
     """
-    settings = policy.calibration
-    if settings is None:
+    with opened_experts(model):
+        if policy.calibration is not None:
+            return _quantize_calibrated(model, policy, reader_of, complete, may_smooth)
         report = quantize_layers(model, policy, reader_of)
         complete()
         return report
+
+
+def _quantize_calibrated(
+    model: nn.Module,
+    policy: Policy,
+    reader_of: Callable[[nn.Module], Reader | None],
+    complete: Callable[[], object],
+    may_smooth: bool,
+) -> Report:
+    settings = policy.calibration
+    assert settings is not None
     jobs = [job for job in plan_jobs(model, policy) if isinstance(job.plan, Scheme)]
     if not jobs:
         raise ValueError("calibration and size_mb need float layers, and none is left to quantize")
@@ -83,7 +104,7 @@ def _given_examples(model: Any, settings: Calibration) -> list[Example] | None:
 
 def _layer_of(job: Job, stored: Reader | None) -> Layer:
     assert isinstance(job.plan, Scheme)
-    read = stored or job.modules[0].weight.detach().__getitem__
+    read = stored or rows_in_memory(job.modules[0], job.modules[0].weight)
 
     def read_transposed(rows: slice) -> torch.Tensor:
         return read(slice(None)).T[rows]
