@@ -40,6 +40,7 @@ def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
         "_pack_codes",
         "_quantize",
         "_sample",
+        "_sample_rows",
         "_scale",
         "_take_rows",
     }

@@ -1,5 +1,7 @@
 """The sampler against transformers' logits processors."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import transformers
 from transformers import GenerationConfig
 
 from opkiln._text.penalties import Penalties
-from opkiln._text.sampling import Sampler, Sampling
+from opkiln._text.sampling import Sampler, Sampling, pick_tokens
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -17,19 +19,25 @@ WARPERS = {
 }
 
 
+def pick(sampler, logits):
+    ((token, draws),) = pick_tokens([sampler], logits[None])
+    sampler.accept(token, draws)
+    return token
+
+
 @pytest.mark.parametrize(
     "settings",
     [{}, {"top_p": 0.8}, {"top_k": 5}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.9, "min_p": 0.3}],
     ids=str,
 )
 def test_tokens_are_drawn_in_the_proportions_that_transformers_leaves(settings):
-    logits, settings = torch.randn(70) * 2, settings | {"temperature": 1.3}
+    logits, settings = torch.randn(200) * 2, settings | {"temperature": 1.3}
     scores = logits[None]
     for name, warper in WARPERS.items():
         scores = warper(settings[name])(None, scores) if name in settings else scores
     expected = scores[0].softmax(0).numpy()
     sampler = Sampler(Sampling(**settings, seed=0), Penalties(), [1])
-    shares = np.bincount([sampler(logits) for _ in range(4000)], minlength=70) / 4000
+    shares = np.bincount([pick(sampler, logits) for _ in range(4000)], minlength=200) / 4000
     assert not shares[expected == 0].any()
     assert shares == pytest.approx(expected, abs=0.025)
 
@@ -56,13 +64,13 @@ def test_penalties_are_those_of_transformers(settings):
     prompt = [5, 0, 1]
     expected = model.generate(torch.tensor([prompt]), config, max_new_tokens=12)[0, 3:].tolist()
     sampler = Sampler(Sampling(), Penalties.of_config(config, 30, [2]), prompt, [2])
-    assert [sampler(scores) for _ in expected] == expected
+    assert [pick(sampler, scores) for _ in expected] == expected
 
 
 def test_presence_and_frequency_count_only_the_answer():
     def answer(**penalties):
         sampler = Sampler(Sampling(), Penalties(**penalties), [0, 0])
-        return [sampler(torch.tensor([2.5, 1.0, -9])) for _ in range(5)]
+        return [pick(sampler, torch.tensor([2.5, 1.0, -9])) for _ in range(5)]
 
     assert answer(presence_penalty=2) == [0, 1, 0, 0, 0]
     assert answer(frequency_penalty=1) == [0, 0, 1, 0, 1]
@@ -84,14 +92,51 @@ def test_a_setting_that_cannot_be_applied_is_named(settings):
 
 def test_logits_that_are_not_finite_are_an_error():
     with pytest.raises(RuntimeError, match="NaN or infinity"):
-        Sampler(Sampling(), Penalties(), [0])(torch.tensor([0, torch.nan]))
+        pick(Sampler(Sampling(), Penalties(), [0]), torch.tensor([0, torch.nan]))
 
 
 def test_greedy_takes_the_first_of_the_highest_and_refuses_nan(device):
     sampler = Sampler(Sampling(), Penalties(), [0])
     logits = torch.zeros(100_000, device=device)
     logits[[70_000, 90_001]] = 3
-    assert sampler(logits) == 70_000
+    assert pick(sampler, logits) == 70_000
     logits[95_000] = torch.nan
     with pytest.raises(RuntimeError, match="hold NaN"):
-        sampler(logits)
+        pick(sampler, logits)
+
+
+def test_each_row_of_a_batch_gets_the_token_that_it_would_alone():
+    logits, history = torch.randn(5, 1000) * 3, [3, 4, 3]
+    logits[:, 3], logits[2, 500] = 9, torch.nan
+    samplings = [Sampling(row % 3, 0.9, 50 * row, 0.001, seed=row) for row in range(5)]
+    banned = [(), (3, 7), (), (), (3,)]
+    samplers = [
+        Sampler(sampling, Penalties(1 + row % 2, suppress_tokens=banned[row]), history)
+        for row, sampling in enumerate(samplings)
+    ]
+    found = pick_tokens(samplers, logits)
+    assert found[2][0] == -1
+    for row in (0, 1, 3, 4):
+        settings = dataclasses.astuple(samplings[row])
+        more = {"history": torch.tensor(history), "repetition_penalty": 1 + row % 2}
+        more["suppressed"] = torch.tensor(banned[row], dtype=torch.int64)
+        assert found[row] == torch.ops.opkiln._sample(logits[row], *settings, **more).tolist()
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "message"),
+    [(0, -1, "temperature"), (7, 0.5, "whole number"), (11, 3, "fewer"), (12, 2, "suppressed")],
+)
+def test_bad_settings_of_a_row_are_refused(column, value, message):
+    settings = torch.tensor([[1, 1, 0, 1] + [0] * 9] * 2, dtype=torch.float64)
+    settings[1, column] = value
+    with pytest.raises(RuntimeError, match=message):
+        torch.ops.opkiln._sample_rows(torch.randn(2, 9), settings, torch.tensor([1, 9]))
+
+
+@pytest.mark.parametrize("temperature", [1e-320, 1e300])
+def test_no_temperature_draws_a_banned_token(temperature):
+    logits = torch.full([130], -torch.inf)
+    logits[[64, 129]] = torch.tensor([1.0, -3e38])
+    sampler = Sampler(Sampling(temperature, seed=0), Penalties(), [0])
+    assert {pick(sampler, logits) for _ in range(20)} <= {64, 129}

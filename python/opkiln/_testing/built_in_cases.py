@@ -109,6 +109,12 @@ def _argmax(shape: Any) -> torch.Tensor:
 
 _POOLED = _ROI | {"rois": _quarter_pixel_rois, "argmax": _argmax, "spatial_scale": 0.75}
 
+
+def _sampling_settings(shape: Any) -> torch.Tensor:
+    rows = [[0.8, 0.9, 0, 1, 0, 0, 40, seed, 0, 0, 0, 0, 0] for seed in range(shape[0])]
+    return torch.tensor(rows, dtype=torch.float64)
+
+
 # The cache is float16 whatever the inputs are.
 _ATTENTION = {
     "position": lambda _shape: torch.tensor([9]),
@@ -165,6 +171,7 @@ CASES: dict[str, list[Case]] = {
     "_clamped_swiglu": [{"W": 70}],
     "_mix_experts": [{}, {"shared": RANDOM, "shared_share": RANDOM}],
     "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
+    "_sample_rows": [{"B": 5, "V": 300, "settings": _sampling_settings}],
     "_take_rows": [{"N": 9, "D": 70, "indices": _integers(0, 9, torch.int64)}],
     "_rotary_angles": [{"position": _ATTENTION["position"]}],
 }

@@ -8,7 +8,7 @@ from opkiln._base.checks import check_integer, check_number
 from opkiln._base.limits import MAX_CONTEXT
 from opkiln._text.model import TextModel
 from opkiln._text.prefix_cache import PrefixCache
-from opkiln._text.sampling import Sampler, Sampling
+from opkiln._text.sampling import Sampler, Sampling, pick_tokens
 from opkiln._text.stop_strings import StopStrings, check_stop_strings
 
 
@@ -108,7 +108,8 @@ class Request:
         sampler = Sampler(self._sampling, self._penalties, text, self._model.stop_tokens)
         start = time.perf_counter()
         logits, result.cached_tokens = cache.logits_after(text)
-        token = sampler(logits[0])
+        ((token, draws),) = pick_tokens([sampler], logits)
+        sampler.accept(token, draws)
         result.prefill_seconds = time.perf_counter() - start
         while token not in self._stop_tokens:
             result.tokens.append(token)
@@ -120,7 +121,8 @@ class Request:
                 result.stop_reason = "context"
                 return
             start = time.perf_counter()
-            token = sampler(cache.logits_after(text)[0][0])
+            ((token, draws),) = pick_tokens([sampler], cache.logits_after(text)[0])
+            sampler.accept(token, draws)
             result.decode_seconds += time.perf_counter() - start
             result.decode_steps += 1
         result.stop_reason = "stop"

@@ -1,10 +1,12 @@
-"""Drives the op ``_sample`` through one answer. src/text does the same in C++."""
+"""Drives the sampler's op through answers. src/text does the same for one in C++."""
 
+import array
 import dataclasses
 import math
 import secrets
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from opkiln._base.checks import check_integer, check_number
@@ -13,7 +15,7 @@ from opkiln._ops import ops
 from opkiln._ops.calls import call
 from opkiln._text.penalties import Penalties
 
-_sample = ops._sample.default
+_sample_rows = ops._sample_rows.default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Sampling:
 
 
 class Sampler:
-    """Picks the tokens of one answer, a call for each."""
+    """The settings and the state with which one answer's tokens are picked."""
 
     def __init__(
         self,
@@ -51,43 +53,35 @@ class Sampler:
         prompt: Sequence[int],
         stop_tokens: Sequence[int] = (),
     ) -> None:
-        seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
-        top_k = sampling.top_k or 0
-        self._settings = (sampling.temperature, sampling.top_p, top_k, sampling.min_p, seed)
+        self._settings = (
+            *(sampling.temperature, sampling.top_p, sampling.min_p),
+            penalties.repetition_penalty,
+            penalties.presence_penalty,
+            penalties.frequency_penalty,
+            sampling.top_k or 0,
+            secrets.randbits(32) if sampling.seed is None else sampling.seed,
+            penalties.no_repeat_ngram_size,
+            len(prompt),
+        )
         self._draws = 0
-        self._best: torch.Tensor | None = None
-        self._on_cpu: torch.Tensor | None = None
         self._penalties = None if penalties == Penalties() else penalties
-        self._is_greedy = sampling.temperature == 0 and self._penalties is None
-        self._history = torch.tensor(prompt, dtype=torch.int64)
+        self.is_greedy = sampling.temperature == 0 and self._penalties is None
+        self._history = array.array("q", prompt if self._penalties else ())
         self._prompt_length = len(prompt)
         self._stop_tokens = stop_tokens
 
-    def __call__(self, logits: torch.Tensor) -> int:
-        """``logits`` is float32 ``[vocabulary]``."""
-        if logits.is_cuda and self._is_greedy and (token := self._likeliest(logits)) is not None:
-            return token
-        if not logits.is_cpu:
-            # From a GPU, a copy into pinned memory is several times quicker.
-            if self._on_cpu is None:
-                self._on_cpu = torch.empty_like(logits, device="cpu", pin_memory=logits.is_cuda)
-            logits = self._on_cpu.copy_(logits)
-        more = self._penalty_arguments(self._penalties) if self._penalties else ()
-        token, self._draws = call(_sample, logits, *self._settings, self._draws, *more).tolist()
+    def accept(self, token: int, draws: int) -> None:
+        """Moves on past a choice of :func:`pick_tokens`."""
+        if token < 0:
+            raise RuntimeError("the model's logits hold NaN or infinity, or every token is banned")
+        self._draws = draws
         if self._penalties:
-            self._history = torch.cat([self._history, torch.tensor([token])])
-        return token
+            self._history.append(token)
 
-    def _likeliest(self, logits: torch.Tensor) -> int | None:
-        """The op's own token, with one small copy from the GPU. None if the op would refuse."""
-        if self._best is None:
-            with torch.inference_mode(False):  # A stream may go on in another mode.
-                self._best = torch.zeros(2, dtype=torch.int64, device=logits.device)
-        torch.max(logits, 0, out=(self._best.view(torch.float32)[0], self._best[1]))
-        found = self._best.cpu().numpy()
-        return int(found[1]) if math.isfinite(found.view("float32")[0]) else None
-
-    def _penalty_arguments(self, penalties: Penalties) -> tuple[object, ...]:
+    def row(self, tokens: "array.array[int]") -> tuple[float, ...]:
+        """Its row of the op's settings. Adds its history and what it suppresses to ``tokens``."""
+        if (penalties := self._penalties) is None:
+            return (*self._settings, self._draws, 0, 0)
         length = len(self._history)
         made = length - self._prompt_length
         suppressed = [*penalties.suppress_tokens]
@@ -95,12 +89,29 @@ class Sampler:
             suppressed += penalties.begin_suppress_tokens
         if made < penalties.min_new_tokens or length < penalties.min_length:
             suppressed += self._stop_tokens
-        return (
-            self._history,
-            self._prompt_length,
-            penalties.repetition_penalty,
-            penalties.presence_penalty,
-            penalties.frequency_penalty,
-            penalties.no_repeat_ngram_size,
-            torch.tensor(suppressed) if suppressed else None,
-        )
+        tokens.extend(self._history)
+        tokens.extend(suppressed)
+        return (*self._settings, self._draws, length, len(suppressed))
+
+
+def pick_tokens(samplers: Sequence[Sampler], logits: torch.Tensor) -> list[list[int]]:
+    """A choice from each row of float32 ``logits``, for ``accept``. It changes no sampler."""
+    if logits.is_cuda and all(sampler.is_greedy for sampler in samplers):
+        return _likeliest(logits)
+    if not logits.is_cpu:
+        # From a GPU, a copy into pinned memory is several times quicker.
+        logits = torch.empty_like(logits, device="cpu", pin_memory=logits.is_cuda).copy_(logits)
+    tokens = array.array("q")
+    settings = torch.from_numpy(np.array([sampler.row(tokens) for sampler in samplers]))
+    more = torch.frombuffer(tokens, dtype=torch.int64) if tokens else None
+    return call(_sample_rows, logits, settings, more).tolist()
+
+
+def _likeliest(logits: torch.Tensor) -> list[list[int]]:
+    """The op's own choices, with one small copy from the GPU."""
+    count = len(logits)
+    best = torch.empty(2, count, dtype=torch.int64, device=logits.device)
+    torch.max(logits, 1, out=(best[0].view(torch.float32)[:count], best[1]))
+    scores, tokens = best.cpu().numpy()
+    pairs = zip(scores.view("float32").tolist(), tokens.tolist(), strict=False)
+    return [[token if math.isfinite(score) else -1, 0] for score, token in pairs]

@@ -30,17 +30,14 @@ Status check_tokens(const char* name, Tokens tokens, int64_t vocabulary) {
   return Status::success();
 }
 
-Status penalize_answer(const SampleArgs& args, Context& context, float* scores) {
+void penalize_answer(const SampleArgs& args, bool* is_counted, float* scores) {
   const Tokens answer(args.history, args.prompt_length);
-  bool* is_counted = nullptr;
-  OPKILN_TRY(context.scratch(is_counted, args.logits.size(0)));
   for (const int64_t token : answer) is_counted[token] = false;
   for (const int64_t token : answer) {
     const double presence = is_counted[token] ? 0 : args.presence_penalty;
     scores[token] -= static_cast<float>(args.frequency_penalty + presence);
     is_counted[token] = true;
   }
-  return Status::success();
 }
 
 // Bans each token that has followed the history's last size - 1 tokens before.
@@ -54,28 +51,29 @@ void ban_repeated_ngrams(Tokens history, int64_t size, float* scores) {
 
 }  // namespace
 
-Status penalize(const SampleArgs& args, Context& context, const float*& scores) {
-  const auto* logits = args.logits.as<float>();
-  const int64_t vocabulary = args.logits.size(0);
-  const Tokens history(args.history);
-  const Tokens suppressed(args.suppressed);
-  scores = logits;
-  if (history.count + suppressed.count == 0) return Status::success();
-  OPKILN_TRY(check_tokens("history", history, vocabulary));
-  OPKILN_TRY(check_tokens("suppressed", suppressed, vocabulary));
+Status check_history(const SampleArgs& args) {
+  OPKILN_TRY(check_tokens("history", Tokens(args.history), args.logits.size(0)));
+  return check_tokens("suppressed", Tokens(args.suppressed), args.logits.size(0));
+}
 
-  float* changed = nullptr;
-  OPKILN_TRY(context.scratch(changed, vocabulary));
-  std::copy_n(logits, vocabulary, changed);
+bool has_penalties(const SampleArgs& args) {
+  return Tokens(args.history).count + Tokens(args.suppressed).count > 0;
+}
+
+const float* penalize(const SampleArgs& args, const SampleScratch& scratch) {
+  const auto* logits = args.logits.as<float>();
+  if (!has_penalties(args)) return logits;
+  const Tokens history(args.history);
+  float* changed = scratch.penalized;
+  std::copy_n(logits, args.logits.size(0), changed);
   const auto penalty = static_cast<float>(args.repetition_penalty);
   for (const int64_t token : history) {
     changed[token] = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
   }
-  OPKILN_TRY(penalize_answer(args, context, changed));
+  penalize_answer(args, scratch.is_counted, changed);
   ban_repeated_ngrams(history, args.no_repeat_ngram_size, changed);
-  for (const int64_t token : suppressed) changed[token] = -INFINITY;
-  scores = changed;
-  return Status::success();
+  for (const int64_t token : Tokens(args.suppressed)) changed[token] = -INFINITY;
+  return changed;
 }
 
 }  // namespace opkiln::ops
