@@ -212,28 +212,122 @@ def compressed_tensors() -> None:
     record(folder, "compressed-tensors", weights, dense_logits(weights))
 
 
+def compressed_tensors_fp4() -> None:
+    """The package decompresses to bfloat16, so its dequantize is called for float32."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors import quantization as library
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = tiny_llama()
+    groups = {"MXFP4A16": ["re:.*(o|down)_proj"], "NVFP4A16": ["Linear"]}
+    config = library.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    library.apply_quantization_config(model, config)
+    for _, layer in projections(model):
+        scheme, w, factor = layer.quantization_scheme.weights, layer.weight.float(), None
+        if scheme.group_size == 16:
+            layer.weight_global_scale.data = factor = generate_gparam(*w.aminmax())
+        ends = w.unflatten(1, (-1, scheme.group_size)).aminmax(dim=2)
+        layer.weight_scale.data = calculate_qparams(*ends, scheme, factor)[0]
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save(model, folder := fresh("compressed_tensors_fp4"), None)
+    compressor.update_config(folder)
+    weights = {}
+    for path, layer in projections(model):
+        shape, scales = (layer.out_features, layer.in_features), layer.weight_scale
+        weights[path] = dequantize(
+            unpack_fp4_from_uint8(layer.weight_packed, *shape, torch.float32),
+            (decompress_mx_scale(scales) if scales.dtype == torch.uint8 else scales).float(),
+            args=layer.quantization_scheme.weights,
+            global_scale=getattr(layer, "weight_global_scale", None),
+        )
+    record(folder, "compressed-tensors", weights, dense_logits(weights))
+
+
+def modelopt() -> None:
+    """Its export needs a GPU, so its packer's tensors are saved here under the export's names."""
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    model, weights = tiny_llama(), {}
+    for path, layer in projections(model):
+        packed, scales, factor = NVFP4QTensor.quantize(layer.weight.float(), 16)
+        weights[path] = packed.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
+        del layer.weight
+        tensors = (packed._quantized_data, scales, factor)
+        for name, tensor in zip(("", "_scale", "_scale_2"), tensors, strict=True):
+            layer.register_buffer(f"weight{name}", tensor)
+    scheme = {"quant_algo": "W4A16_NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
+    save(
+        model, folder := fresh("modelopt"), convert_hf_quant_config_format({"quantization": scheme})
+    )
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": scheme}))
+    record(folder, "nvidia-modelopt", weights, dense_logits(weights))
+
+
+def bitsandbytes() -> None:
+    from bitsandbytes.functional import dequantize_4bit
+
+    for kind, nested, storage in (("nf4", True, "uint8"), ("fp4", False, "float16")):
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=kind,
+            bnb_4bit_use_double_quant=nested,
+            bnb_4bit_quant_storage=storage,
+        )
+        with tempfile.TemporaryDirectory() as source:
+            tiny_llama().save_pretrained(source)
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                source, quantization_config=config, device_map="cpu"
+            )
+        model.save_pretrained(folder := fresh(f"bitsandbytes_{kind}"))
+        weights = {}
+        for path, layer in projections(model):
+            layer.weight.quant_state.dtype = torch.float32
+            weights[path] = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        record(folder, "bitsandbytes", weights, dense_logits(weights))
+
+
 def mlx_lm() -> None:
+    widths = {"q_proj": 2, "k_proj": 3, "v_proj": 5, "up_proj": 6, "embed_tokens": 8}
+    _write_mlx("mlx", "affine", {name: {"bits": n, "group_size": 64} for name, n in widths.items()})
+
+
+def mlx_lm_fp4() -> None:
+    nvfp4 = {"bits": 4, "group_size": 16, "mode": "nvfp4"}
+    _write_mlx("mlx_fp4", "mxfp4", {"q_proj": nvfp4, "down_proj": nvfp4})
+
+
+def _write_mlx(name: str, mode: str, exceptions: dict[str, Any]) -> None:
     import mlx.core as mx
     from mlx_lm import utils
 
-    widths = {"q_proj": 2, "k_proj": 3, "v_proj": 5, "up_proj": 6, "embed_tokens": 8}
-
     def scheme(path: str, _layer: Any) -> Any:
-        bits = widths.get(path.rpartition(".")[2])
-        return True if bits is None else {"bits": bits, "group_size": 64}
+        return exceptions.get(path.rpartition(".")[2], True)
 
     with tempfile.TemporaryDirectory() as source:
         tiny_llama(tie_word_embeddings=True).save_pretrained(source)
         model, config = utils.load_model(Path(source))
-    model, config = utils.quantize_model(model, config, 32, 4, quant_predicate=scheme)
-    utils.save_model(folder := fresh("mlx"), model)
+    model, config = utils.quantize_model(model, config, 32, 4, mode, quant_predicate=scheme)
+    utils.save_model(folder := fresh(name), model)
     utils.save_config(config, folder / "config.json")
     model.set_dtype(mx.float32)
 
     def dequantized() -> Iterator[tuple[str, torch.Tensor]]:
         for path, m in model.named_modules():
             if "scales" in m:
-                w = mx.dequantize(m.weight, m.scales, m.biases, m.group_size, m.bits)
+                w = mx.dequantize(
+                    m.weight,
+                    m.scales,
+                    m.get("biases"),
+                    m.group_size,
+                    m.bits,
+                    m.mode,
+                    dtype=mx.float32,
+                )
                 yield path, torch.from_numpy(np.array(w))
 
     logits = torch.from_numpy(np.array(model(mx.array(TOKENS.numpy()))))
@@ -241,7 +335,17 @@ def mlx_lm() -> None:
 
 
 if __name__ == "__main__":
-    writers = (gptqmodel, auto_gptq, autoawq, compressed_tensors, mlx_lm)
+    writers = (
+        gptqmodel,
+        auto_gptq,
+        autoawq,
+        compressed_tensors,
+        compressed_tensors_fp4,
+        modelopt,
+        bitsandbytes,
+        mlx_lm,
+        mlx_lm_fp4,
+    )
     by_name = {writer.__name__: writer for writer in writers}
     if not sys.argv[1:] or not by_name.keys() >= set(sys.argv[1:]):
         sys.exit(f"usage: {sys.argv[0]} {{{','.join(by_name)}}}...")

@@ -28,6 +28,7 @@
 namespace opkiln::quant {
 
 inline constexpr int64_t kMaxFeatures = int64_t{1} << 30;
+inline constexpr int kLevels = 16;  // In a table, which is for codes of 4 bits.
 
 // What a product may do to its activations. For op.choice(), kActivationNames are their names.
 enum class Activations : int32_t { kFloat, kInt8, kInt8PerToken };
@@ -46,9 +47,11 @@ struct PackedWeightArgs {
   int64_t group_size = 0;
   int64_t layout = 0;
   std::optional<int64_t> zero_point;
+  std::optional<TensorView> levels;
 };
 
 Status check_group_size(int64_t group_size);
+Status check_levels(const PackedWeightArgs& args);
 Status check_packed_weight(const PackedWeightArgs& args, Context& context);
 
 // Adds these arguments, and their checks, to an op whose struct derives from PackedWeightArgs.
@@ -62,7 +65,7 @@ void declare_packed_weight(Op<Args>& op) {
            "[ceil_div(out_features, 16), ceil_div(in_features, 32), bits, 16]", DType::kInt32,
            "The tiles of codes.");
   op.input(&Weight::scales, "scales", kPerGroup, kFloats | DType::kInt8,
-           "Each group's scale; int8 if super_scales is given.");
+           "Each group's scale; int8 if super_scales is given, or with levels too, float16.");
   op.input(&Weight::offsets, "offsets", kPerGroup, kFloats | DType::kInt8,
            "Each group's offset; int8 if super_scales is given.");
   op.scalar(&Weight::out_features, "out_features", "The weight's rows.").range(0, kMaxFeatures);
@@ -80,7 +83,7 @@ void declare_packed_weight(Op<Args>& op) {
       .defaults_to("None");
   op.input(&Weight::super_scales, "super_scales",
            "[ceil_div(out_features, 16), ceil_div(in_features, 256), S, 16]", kFloats,
-           "For each 256 columns, the factor of the int8 scales, then that of any offsets.")
+           "For each 256 columns, the factor of the scales, then that of any offsets.")
       .defaults_to("None");
   op.input(&Weight::permutation, "permutation", "[in_features]", DType::kInt32,
            "For each stored column, the input feature that it multiplies.")
@@ -89,9 +92,13 @@ void declare_packed_weight(Op<Args>& op) {
             "The code that stands for zero, if not 2^(bits - 1).")
       .range(0, 255)
       .defaults_to("None");
+  op.input(&Weight::levels, "levels", "[16]", DType::kFloat32,
+           "What each code of 4 bits stands for, in place of code - zero. Not on CUDA.")
+      .defaults_to("None");
   op.check([](const Args& args, Context& context) { return check_packed_weight(args, context); });
 }
 
+// For a weight that has levels, use PackedWeight::value.
 struct Group {
   float scale;
   float offset;
@@ -121,6 +128,7 @@ struct PackedWeight {
   int column_tiles;
   int groups;
   int super_groups;
+  const float* levels = nullptr;
 
   explicit PackedWeight(const PackedWeightArgs& args);
 
@@ -145,7 +153,10 @@ struct PackedWeight {
       return static_cast<float>(static_cast<const int8_t*>(values)[at]) *
              load_float(super_scales, super_dtype, factor);
     };
-    result.scale = scaled(scales, factor_at);
+    result.scale = scale_dtype == DType::kInt8
+                       ? scaled(scales, factor_at)
+                       : load_float(scales, scale_dtype, at) *
+                             load_float(super_scales, super_dtype, factor_at);
     if (offsets != nullptr) result.offset = scaled(offsets, factor_at + kTileRows);
     return result;
   }
@@ -154,7 +165,8 @@ struct PackedWeight {
   OPKILN_HOST_DEVICE float value(int64_t row, int64_t column) const {
     const uint32_t* words = tile(row / kTileRows, column / kTileColumns) + row % kTileRows;
     const int code = read_code(words, bits, static_cast<int>(column % kTileColumns));
-    return group(row, column / group_size).value(code);
+    const Group own = group(row, column / group_size);
+    return levels != nullptr ? fmaf(own.scale, levels[code], own.offset) : own.value(code);
   }
 
   OPKILN_HOST_DEVICE int64_t feature(int64_t column) const {

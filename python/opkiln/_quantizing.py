@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from opkiln._quant.calibrate.model import quantize_model
+from opkiln._quant.levels import Levels
 from opkiln._quant.model import Report
 from opkiln._quant.rules import Policy, Rules
 from opkiln._text.codecs import codec_of_model
@@ -18,6 +19,7 @@ def quantize_(
     symmetric: bool = True,
     rules: Rules | None = None,
     *,
+    levels: Levels | None = None,
     calibration: Any = None,
     size_mb: float | None = None,
     calibration_tokens: int | None = None,
@@ -32,7 +34,7 @@ def quantize_(
 
     Args:
         model: any module, a lone ``nn.Linear`` too.
-        bits, group_size, symmetric: as for :func:`quantize_weight`.
+        bits, group_size, symmetric, levels: as for :func:`quantize_weight`.
         activations: as for :func:`linear`.
         rules: maps a pattern to the settings that differ for its layers, or to None to leave them:
             ``{"down_proj": {"bits": 6}, "layers.0.*": None}``. A pattern has shell wildcards and
@@ -63,5 +65,6 @@ def quantize_(
         group_size=group_size,
         activations=activations,
         symmetric=symmetric,
+        levels=levels,
     )
     return quantize_model(model, policy.using(lambda: codec_of_model(model, tokenizer)))

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "quant/activations.h"
+#include "quant/byte_levels.h"
 
 namespace opkiln::quant {
 namespace {
@@ -45,6 +46,21 @@ Function* version_for(const Context& context, Function* reference, const PerIsa<
 
 }  // namespace
 
+Status round_tokens(const TensorView& x, TensorView& rounded, Context& context) {
+  const int64_t depth = x.size(-1);
+  float* values = nullptr;
+  OPKILN_TRY(context.scratch(values, x.numel()));
+  context.parallel_for(x.rows(), [&](int64_t m, int /*worker*/) {
+    float* token = values + m * depth;
+    for (int64_t k = 0; k < depth; ++k) token[k] = load_float(x.data, x.dtype, m * depth + k);
+    round_token(token, depth, Activations::kInt8PerToken);
+  });
+  rounded = x;
+  rounded.data = values;
+  rounded.dtype = DType::kFloat32;
+  return Status::success();
+}
+
 Status matmul_reference(const TensorView& x, const PackedWeight& weight,
                         const std::optional<TensorView>& bias, Activations activations,
                         const TensorView& y, Context& context) {
@@ -63,9 +79,17 @@ Status matmul_reference(const TensorView& x, const PackedWeight& weight,
     }
     if (activations != Activations::kFloat) round_token(token, depth, activations);
   });
+  PackedWeight rounded = weight;
+  float levels[kLevels];
+  if (weight.levels != nullptr && activations == Activations::kInt8) {
+    const ByteLevels bytes(weight.levels);
+    std::transform(bytes.steps, bytes.steps + kLevels, levels,
+                   [&](int8_t steps) { return bytes.unit * static_cast<float>(steps); });
+    rounded.levels = levels;
+  }
   context.parallel_for(weight.rows, [&](int64_t n, int worker) {
     float* w = rows + worker * depth;
-    for (int64_t k = 0; k < depth; ++k) w[k] = weight.value(n, k);
+    for (int64_t k = 0; k < depth; ++k) w[k] = rounded.value(n, k);
     for (int64_t m = 0; m < tokens; ++m) {
       double sum = bias ? load_float(bias->data, bias->dtype, n) : 0;
       for (int64_t k = 0; k < depth; ++k) sum += static_cast<double>(inputs[m * depth + k]) * w[k];

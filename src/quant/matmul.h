@@ -5,6 +5,9 @@
 
 namespace opkiln::quant {
 
+// Points `rounded` at scratch memory with x as Activations::kInt8PerToken leaves it, in float32.
+Status round_tokens(const TensorView& x, TensorView& rounded, Context& context);
+
 Status matmul_reference(const TensorView& x, const PackedWeight& weight,
                         const std::optional<TensorView>& bias, Activations activations,
                         const TensorView& y, Context& context);

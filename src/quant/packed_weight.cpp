@@ -31,6 +31,20 @@ Status check_permutation(const TensorView& permutation, Context& context) {
 
 }  // namespace
 
+Status check_levels(const PackedWeightArgs& args) {
+  if (!args.levels) return Status::success();
+  OPKILN_REQUIRE(args.bits == 4, "levels are for codes of 4 bits, got %" PRId64, args.bits);
+  OPKILN_REQUIRE(!args.zeros && !args.zero_point, "levels leave no place for zeros or zero_point");
+  OPKILN_REQUIRE(args.levels->device != Device::kCuda,
+                 "levels: CUDA has no kernel for a weight with a table of levels. Run it on the "
+                 "CPU, or quantize it without levels");
+  if (args.levels->device != Device::kCpu) return Status::success();
+  const float* levels = args.levels->as<float>();
+  OPKILN_REQUIRE(std::all_of(levels, levels + kLevels, [](float it) { return std::isfinite(it); }),
+                 "levels must be finite, but it holds NaN or infinity");
+  return Status::success();
+}
+
 Status check_group_size(int64_t group_size) {
   OPKILN_REQUIRE(group_size == 16 || (group_size > 0 && group_size % kTileColumns == 0),
                  "group_size must be 16 or a multiple of 32, got %" PRId64, group_size);
@@ -42,8 +56,10 @@ Status check_packed_weight(const PackedWeightArgs& args, Context& context) {
   OPKILN_REQUIRE(args.zero_point.value_or(0) < (1 << args.bits),
                  "zero_point must be a code of %" PRId64 " bits, got %" PRId64, args.bits,
                  *args.zero_point);
+  OPKILN_TRY(check_levels(args));
   const bool has_super_scales = args.super_scales.has_value();
-  OPKILN_TRY(check_step_dtype("scales", args.scales, has_super_scales));
+  const bool is_like_nvfp4 = args.levels && args.scales.dtype == DType::kFloat16;
+  if (!is_like_nvfp4) OPKILN_TRY(check_step_dtype("scales", args.scales, has_super_scales));
   if (args.offsets) OPKILN_TRY(check_step_dtype("offsets", *args.offsets, has_super_scales));
   if (has_super_scales) {
     OPKILN_REQUIRE(kSuperGroupSize % args.group_size == 0,
@@ -80,6 +96,7 @@ PackedWeight::PackedWeight(const PackedWeightArgs& args)
     super_scales = args.super_scales->data;
     super_dtype = args.super_scales->dtype;
   }
+  if (args.levels) levels = args.levels->as<float>();
   if (args.zeros) zeros = args.zeros->as<uint8_t>();
   if (args.permutation) permutation = args.permutation->as<int32_t>();
 }

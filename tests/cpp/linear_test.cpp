@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/cpu/blocking.h"
+#include "opkiln/packed_weight.h"
 #include "support/harness.h"
 #include "support/weights.h"
 
@@ -181,6 +182,66 @@ TEST_P(EveryWidth, OneTokenMatchesTheReferenceInEachCommonForm) {
   }
 }
 
+// Each kind of table, in the forms that have a kernel for one token, at each kernel's token count.
+TEST(Levels, LinearMatchesTheReferenceInEachForm) {
+  for (int seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const int64_t rows = between(random, 33, 70);
+    const int64_t columns = between(random, 1, seed % 4 == 0 ? 700 : 140);
+    const int64_t group_size = std::array<int64_t, 5>{32, 16, 64, 32, 16}[seed % 5];
+    Arguments call =
+        weight_of(Tensor::uniform(DType::kUInt8, {rows, columns}, 0, 16, random), 4, group_size, 1);
+    call.emplace("levels", random_levels(random));
+    auto& scales = std::get<Tensor>(call.at("scales"));
+    if (seed % 5 < 3) {
+      const DType dtype = group_size == 64 ? DType::kFloat32 : DType::kFloat16;
+      scales = Tensor::uniform(dtype, scales.shape(), -0.2, 0.2, random);
+    } else {
+      const bool is_nvfp4 = group_size == 16;
+      scales = Tensor::uniform(is_nvfp4 ? DType::kFloat16 : DType::kInt8, scales.shape(), -32, 32,
+                               random);
+      const std::vector<int64_t> shape = {ceil_div(rows, 16), ceil_div(columns, 256), 1, 16};
+      call.emplace("super_scales", Tensor::uniform(is_nvfp4 ? DType::kFloat32 : DType::kFloat16,
+                                                   shape, -0.006, 0.006, random));
+    }
+    for (const int64_t tokens : {int64_t{1}, pick<int64_t>(random, {2, 3, 7, 35})}) {
+      const Tensor x = Tensor::uniform(DType::kFloat32, {tokens, columns}, -1, 1, random);
+      for (const std::string& mode : kModes) {
+        expect_kernels_match_reference("opkiln::linear", with_input(call, x, mode),
+                                       rounding_of(columns),
+                                       mode == "int8" ? bfloat16_rounding_of(columns) : 0);
+      }
+    }
+  }
+}
+
+TEST(Levels, ExtremeProductsDoNotSaturate) {
+  for (const double end : {15.0, 16.0, 127.0}) {
+    std::vector<double> levels(16, 1);
+    levels[0] = -end;
+    levels[1] = end;
+    for (const int code : {0, 1}) {
+      Arguments weight = weight_of(Tensor::full(DType::kUInt8, {16, 64}, code), 4, 32, 1);
+      weight.emplace("levels", Tensor::of(DType::kFloat32, {16}, levels));
+      for (const auto& [tokens, value] : {std::pair{1, 1.0}, {1, -1.0}, {3, -1.0}, {40, 1.0}}) {
+        const Tensor x = Tensor::full(DType::kFloat32, {tokens, 64}, value);
+        for (const Isa isa : available_isas()) {
+          const Tensor y = run("opkiln::linear", with_input(weight, x, "int8"), isa).only();
+          EXPECT_NEAR(y.get(0), 64 * value * levels[code], 1e-2) << name_of(isa) << " " << end;
+        }
+      }
+    }
+  }
+}
+
+TEST(Levels, CudaRefusesThem) {
+  quant::PackedWeightArgs args;
+  args.bits = 4;
+  args.levels.emplace().device = Device::kCuda;
+  EXPECT_CONTAINS(quant::check_levels(args).message(), "CUDA has no kernel");
+}
+
 TEST(ShrinkingTasks, CoverEachItemOnceAndInOrder) {
   Random random(3);
   for (int trial = 0; trial < 2000; ++trial) {
@@ -230,6 +291,8 @@ TEST(Linear, ErrorsNameTheArgument) {
   EXPECT_EQ(error("layout", int64_t{2}), "layout must be 1, got 2");
   EXPECT_EQ(error("group_size", int64_t{40}), "group_size must be 16 or a multiple of 32, got 40");
   EXPECT_EQ(error("zero_point", int64_t{16}), "zero_point must be a code of 4 bits, got 16");
+  EXPECT_CONTAINS(error("levels", Tensor::full(DType::kFloat32, {15}, 1)), "levels must have");
+  EXPECT_CONTAINS(error("levels", Tensor::full(DType::kFloat32, {16}, NAN)), "must be finite");
   EXPECT_CONTAINS(error("codes", Tensor(DType::kInt32, {1, 1, 4, 16})), "codes must have shape");
   EXPECT_CONTAINS(error("x", Tensor(DType::kFloat32, {1, 63})), "x must have shape");
   EXPECT_CONTAINS(error("scales", Tensor(DType::kInt8, {1, 2, 16})), "scales must be float32");

@@ -171,7 +171,7 @@ def test_shared_routed_and_unused_layers():
         ({"calibration": "self"}, "causal language model"),
         ({"size_mb": 1}, "must be example inputs"),
         ({"size_mb": float("nan")}, "size_mb must be positive"),
-        ({"size_mb": 1, "bits": 3}, "leave bits out"),
+        ({"size_mb": 1, "bits": 3}, "leave bits and levels"),
         ({"size_mb": 0.001, "calibration": torch.ones(2, 80)}, "at 2 bits this model takes 0.00"),
     ],
 )

@@ -34,7 +34,7 @@ def test_every_block_type_has_the_values_that_the_gguf_package_gives_it():
             assert relative_error(weight.dequantize(), expected) < 1e-7, kind
             assert weight.nbytes <= 1.2 * tensor.n_bytes, kind
             seen.add(kind)
-    assert seen == BLOCK_TYPES.keys()
+    assert seen == {name for name, kind in BLOCK_TYPES.items() if kind.levels is None}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
@@ -87,14 +87,31 @@ def test_a_split_float_file_through_every_command(kind, tmp_path, capsys, monkey
         assert (result["prompt"], result["tokens"]) == ([30, 2, 6], expected.tokens), model
 
 
-@pytest.mark.parametrize("name", gguf_file.REENCODED_TYPES)
-def test_another_type_is_encoded_again_at_8_bits_with_a_message(name, tmp_path):
-    kind, random = Kind[name], np.random.default_rng(0)
+def random_blocks(kind):
+    """For UP, a matrix of 32 by 256."""
+    random = np.random.default_rng(0)
     block, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(256, size=(40_000, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    data = blocks[(peaks > 0.01) & (peaks < 1)][: 32 * 256 // block].reshape(32, -1)
+    return blocks[(peaks > 0.01) & (peaks < 1)][: 32 * 256 // block].reshape(32, -1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [Kind.IQ4_NL, Kind.IQ4_XS, Kind.MXFP4])
+def test_a_type_with_a_table_keeps_its_values(kind, tmp_path):
+    data = random_blocks(kind)
+    data[0] = 0
+    path = rewrite(tmp_path / "a.gguf", change=lambda tensors: tensors.update({UP: (data, kind)}))
+    weight = opkiln.load_model(path).model.layers[1].mlp.up_proj.packed.weight()
+    assert torch.equal(weight.dequantize(), torch.from_numpy(gguf.dequantize(data, kind)))
+    assert weight.nbytes <= 1.1 * data.nbytes
+    assert weight.scales.dtype in (torch.float16, torch.int8)  # As the fastest kernels need.
+
+
+@pytest.mark.parametrize("name", gguf_file.REENCODED_TYPES)
+def test_another_type_is_encoded_again_at_8_bits_with_a_message(name, tmp_path):
+    data = random_blocks(kind := Kind[name])
     path = rewrite(tmp_path / "a.gguf", change=lambda tensors: tensors.update({UP: (data, kind)}))
     with pytest.warns(UserWarning, match=rf"a\.gguf: .* 8 bits.*: {name} in blk\.1\.ffn_up$"):
         layer = opkiln.load_model(path, dtype=torch.float32).model.layers[1].mlp.up_proj

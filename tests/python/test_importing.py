@@ -32,12 +32,17 @@ from support import relative_error
 WRITTEN = [
     "auto_gptq_per_row",
     "awq",
+    "bitsandbytes_fp4",
+    "bitsandbytes_nf4",
     "compressed_tensors",
     "compressed_tensors_0_12",
+    "compressed_tensors_fp4",
     "gptq_act_order",
     "gptq_v1_mixed",
     "gptq_v2_mixed",
     "mlx",
+    "mlx_fp4",
+    "modelopt",
 ]
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
@@ -61,7 +66,9 @@ def test_values_and_logits_are_those_of_the_formats_own_package(name, device, tm
     model = opkiln.load_model(folder)
     assert stored_bytes(model) <= 1.2 * (folder / "model.safetensors").stat().st_size
     opkiln.save_model(model, tmp_path)
-    model = opkiln.load_model(tmp_path, dtype=torch.float32).to(device)
+    model = opkiln.load_model(tmp_path, dtype=torch.float32)
+    if device == "cpu" or all(weight.levels is None for weight in weights_of(model).values()):
+        model.to(device)
     assert_matches_record(model, folder.with_suffix(".expected"))
 
 
@@ -206,8 +213,11 @@ def test_gptq_settings_in_their_own_file(kept, tmp_path):
         ("gptq_act_order", scheme(bits=8), r"model\.safetensors: .* contradict the bits"),
         ("gptq_act_order", scheme(checkpoint_format="gptq_v2"), r"config\.json: .*mislabelled"),
         ("gptq_act_order", scheme(checkpoint_format="marlin"), "checkpoint_format is 'marlin'"),
-        ("compressed_tensors", scheme(format="nvfp4-pack-quantized"), "format is 'nvfp4"),
-        ("mlx", lambda c: c["quantization"].update(mode="mxfp4"), r"config\.json: mode is 'mxfp4'"),
+        ("compressed_tensors", scheme(format="float-quantized"), "format is 'float-q"),
+        ("bitsandbytes_nf4", scheme(load_in_8bit=True), r"config\.json: load_in_8bit is set"),
+        ("modelopt", scheme(quant_algo="FP8"), r"config\.json: quant_algo is 'fp8'"),
+        ("modelopt", scheme(quant_algo="NVFP4"), "rounds its inputs to float4.* --activations"),
+        ("mlx", lambda c: c["quantization"].update(mode="mxfp8"), r"config\.json: mode is 'mxfp8'"),
     ],
 )
 def test_a_config_that_contradicts_the_tensors(name, change, message, tmp_path):
@@ -217,7 +227,10 @@ def test_a_config_that_contradicts_the_tensors(name, change, message, tmp_path):
         opkiln.load_model(folder)
 
 
-@pytest.mark.parametrize("name", ["gptq_act_order", "awq", "compressed_tensors_0_12", "mlx"])
+@pytest.mark.parametrize(
+    "name",
+    ["gptq_act_order", "awq", "compressed_tensors_0_12", "mlx", "bitsandbytes_nf4", "modelopt"],
+)
 def test_no_tensor_can_go_missing_unnoticed(name, tmp_path):
     path = copy_of(name, tmp_path) / "model.safetensors"
     original = shutil.copy(path, tmp_path / "original")

@@ -143,8 +143,8 @@ def test_importing_opkiln_is_enough_for_transformers_and_does_not_import_it():
     [
         (
             "config.json",
-            lambda config: config["quantization_config"].update(format_version=2),
-            r"config\.json: format_version is 2.*upgrade opkiln",
+            lambda config: config["quantization_config"].update(format_version=3),
+            r"config\.json: format_version is 3.*upgrade opkiln",
         ),
         (
             "config.json",

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from opkiln._bench import engines, ggml
 from opkiln._bench.method import Engine, median_seconds, memory_reader
+from opkiln._quant.levels import Levels, describe_levels
 from opkiln._quant.weight import quantize_weight
 
 # Even one bit keeps the error under this, while a wrong result has an error of 1 or more.
@@ -45,10 +46,14 @@ def contenders(
     group_size: int | None = 32,
     activations: str = "int8",
     symmetric: bool = True,
+    levels: Levels | None = None,
 ) -> Iterator[Engine]:
     """opkiln first, then those of ``peers`` that have this width and shape."""
-    qw = quantize_weight(w, bits, group_size, symmetric)
-    name = f"opkiln {bits}-bit{'' if symmetric else ' with offsets'}, {activations}"
+    qw = quantize_weight(w, bits, group_size, symmetric, levels)
+    form = "" if symmetric else " with offsets"
+    if levels is not None:
+        form = f" {describe_levels(levels)}"
+    name = f"opkiln {bits}-bit{form}, {activations}"
     yield engines.opkiln_linear(name, qw, activations)
     if "ggml" in peers:
         types = ggml.TYPES_BY_BITS.get(bits, [])

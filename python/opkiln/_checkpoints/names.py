@@ -9,7 +9,11 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # Older quantized checkpoints keep their settings apart from the config.
-SCHEME_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
+SCHEME_FILES = {
+    "gptq": "quantize_config.json",
+    "awq": "quant_config.json",
+    "modelopt": "hf_quant_config.json",
+}
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)

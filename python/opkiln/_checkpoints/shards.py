@@ -25,6 +25,8 @@ _DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
+# Only an importer that asks for it reads this, since a weight of this type needs its scale.
+_FLOAT8 = "F8_E4M3"
 
 
 class StoredTensor(NamedTuple):
@@ -66,7 +68,8 @@ def _read_header(file: OpenFile) -> tuple[list[StoredTensor], dict[str, Any]]:
         (first, last), shape, kind = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
         if not all(type(size) is int and 0 <= size < 2**48 for size in (first, last, *shape)):
             raise ValueError(f"the sizes of {name} make no sense")
-        size = math.prod(shape) * _DTYPES[kind].itemsize if kind in _DTYPES else last - first
+        dtype = torch.uint8 if kind == _FLOAT8 else _DTYPES.get(kind)
+        size = last - first if dtype is None else math.prod(shape) * dtype.itemsize
         if 8 + length + first != end or last - first != size or size < 0:
             raise ValueError(f"the offsets of {name} contradict its shape or its neighbours")
         tensors.append(StoredTensor(file, name, shape, kind, end))
@@ -134,6 +137,16 @@ class Shards:
 
     def layers_with(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self.tensors if name.endswith(suffix)]
+
+    def take_float8(self, name: str, shape: Sequence[int | None]) -> StoredTensor:
+        """A tensor of E4M3, which then reads as its bytes."""
+        if (tensor := self.tensors.get(name)) is not None:
+            if tensor.type_name != _FLOAT8:
+                raise CheckpointError(
+                    tensor.path, f"{name} must be {_FLOAT8}, got {tensor.type_name}"
+                )
+            self.tensors[name] = tensor._replace(type_name="U8")
+        return self.take(name, (torch.uint8,), shape)
 
     def take(
         self, name: str, dtypes: Collection[torch.dtype], shape: Sequence[int | None]

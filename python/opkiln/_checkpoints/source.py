@@ -7,7 +7,17 @@ import torch
 from opkiln._base.files import PathLike
 from opkiln._checkpoints import names
 from opkiln._checkpoints.contents import Adapter, Contents
-from opkiln._checkpoints.formats import aqlm, awq, compressed_tensors, gptq, mlx, native, torchao
+from opkiln._checkpoints.formats import (
+    aqlm,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    gptq,
+    mlx,
+    modelopt,
+    native,
+    torchao,
+)
 from opkiln._checkpoints.formats.peft_lora import read_adapter
 from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
 from opkiln._checkpoints.shards import Shards
@@ -21,6 +31,12 @@ _IMPORTERS = {
     "mlx": mlx.read_layers,
     "aqlm": aqlm.read_layers,
     "torchao": torchao.read_layers,
+    "bitsandbytes": bitsandbytes.read_layers,
+    "modelopt": modelopt.read_layers,
+}
+_ACTIVATION_CHECKS = {
+    "compressed-tensors": compressed_tensors.check_activations,
+    "modelopt": modelopt.check_activations,
 }
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _SMALL_FILES = ("*.json", "*.jinja", "*.tiktoken", *names.TOKENIZER_FILES)
@@ -111,8 +127,8 @@ def read_contents(path: Path, replaces_activations: bool) -> Contents:
         return gguf_model.read_contents(path)
 
     contents, shards, method, settings = read_folder(path, _open_files)
-    if method == "compressed-tensors" and not replaces_activations:
-        compressed_tensors.check_activations(shards, settings)
+    if method in _ACTIVATION_CHECKS and not replaces_activations:
+        _ACTIVATION_CHECKS[method](shards, settings)
     if method is not None:
         contents.layers = _IMPORTERS[method](shards, settings)
     contents.dense = shards.tensors

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-_SETTINGS = ("bits", "group_size", "activations", "symmetric", "rules")
+_SETTINGS = ("bits", "group_size", "activations", "symmetric", "levels", "rules")
 _CALIBRATION = ("calibration", "size_mb", "calibration_tokens")
 
 

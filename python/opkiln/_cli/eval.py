@@ -23,6 +23,7 @@ from opkiln._models.build import context_limit
 from opkiln._quality.plot import Row, check_plot, draw
 from opkiln._quality.scoring import Reference, Score, Window, check_room, windows_of
 from opkiln._quant.experts import opened_experts
+from opkiln._quant.levels import describe_levels
 from opkiln._quant.model import plan_jobs
 from opkiln._quant.rules import Policy, Scheme
 from opkiln._text.codecs import codec_of_checkpoint
@@ -40,7 +41,8 @@ def _policies(options: argparse.Namespace) -> dict[str, Policy]:
     widths = scheme.pop("bits", [] if sizes else [Scheme.bits])
     if sizes:  # Then the widths are calibrated too, to compare like with like.
         scheme.setdefault("calibration", "self")
-    note = ", calibrated" * ("calibration" in scheme)
+    note = f", {describe_levels(scheme['levels'])}" if "levels" in scheme else ""
+    note += ", calibrated" * ("calibration" in scheme)
     policies = {f"{it} bit{'s' * (it > 1)}{note}": Policy.of(bits=it, **scheme) for it in widths}
     return policies | {f"{it:g} MB budget": Policy.of(size_mb=it, **scheme) for it in sizes}
 

@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from opkiln._checkpoints.formats import native
 from opkiln._checkpoints.reopening import check_opens_as_own_class
 from opkiln._integrations.on_load import Opening, Quantizing
+from opkiln._quant.levels import Levels
 from opkiln._quant.rules import Policy, Rules, Scheme
 
 
@@ -28,14 +29,17 @@ class TransformersConfig(QuantizationConfigMixin):  # type: ignore[misc]
         activations: str = "int8",
         symmetric: bool = True,
         rules: Rules | None = None,
+        levels: Levels | None = None,
     ) -> None:
-        Policy(Scheme(bits, group_size, activations, symmetric), rules)
+        scheme = Scheme(bits, group_size, activations, symmetric, levels)
+        Policy(scheme, rules)
         self.quant_method = native.METHOD
         self.bits = bits
         self.group_size = group_size
         self.activations = activations
         self.symmetric = symmetric
         self.rules = rules
+        self.levels = levels if isinstance(levels, str) else scheme.levels  # JSON takes no tensor.
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -49,7 +53,7 @@ class TransformersConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return (config, unused) if return_unused_kwargs else config
 
     def _policy(self) -> Policy:
-        scheme = Scheme(self.bits, self.group_size, self.activations, self.symmetric)
+        scheme = Scheme(self.bits, self.group_size, self.activations, self.symmetric, self.levels)
         return Policy(scheme, self.rules)
 
 

@@ -111,9 +111,9 @@ class _ModuleCall:
 def _form(layer: Any) -> tuple[Any, ...]:
     weight = layer.packed.weight()
     tensors = weight._tiled() | {"bias": layer.bias}
-    order = None if weight.permutation is None else weight.permutation.tolist()
+    shared = [None if it is None else it.tolist() for it in (weight.permutation, weight.levels)]
     dtypes = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
-    return (weight.bits, weight.group_size, weight.zero_point, layer.activations, order, dtypes)
+    return (weight.bits, weight.group_size, weight.zero_point, layer.activations, shared, dtypes)
 
 
 def _can_join(first: nn.Module, second: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from opkiln._base.shapes import SHAPES
 from opkiln._quant.convert import convert_layer
 from opkiln._quant.layers import WeightStore
+from opkiln._quant.levels import Levels
 from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
 
 
@@ -26,6 +27,7 @@ def random_model(
     activations: str = "int8",
     symmetric: bool = True,
     device: torch.device | str = "cpu",
+    levels: Levels | None = None,
 ) -> Any:
     """A model with every layer at one width. No float matrix is ever made."""
     from transformers import AutoModelForCausalLM
@@ -38,7 +40,7 @@ def random_model(
     stores: dict[int, WeightStore] = {}
     for layer, weight in layers:
         if id(weight) not in stores:
-            packed = _random_weight(weight.shape, random, bits, group_size, symmetric)
+            packed = _random_weight(weight.shape, random, bits, group_size, symmetric, levels)
             stores[id(weight)] = WeightStore(packed)
         convert_layer(layer, stores[id(weight)], activations)
     model.requires_grad_(False)

@@ -27,7 +27,8 @@ def linear(
     ``activations`` says what may happen to ``x``:
 
     - ``"float"``: it is never rounded.
-    - ``"int8"``: a kernel may round it to 8 bits, with a scale for each 32 values. The fastest.
+    - ``"int8"``: a kernel may round it to 8 bits, with a scale for each 32 values, and any
+      ``levels`` too. The fastest.
     - ``"int8_per_token"``: it is rounded as by torchao's dynamic asymmetric scheme.
 
     Gradients flow to ``x`` and ``bias``, straight through any rounding.

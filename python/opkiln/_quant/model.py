@@ -22,6 +22,7 @@ from opkiln._quant.convert import (
 from opkiln._quant.expert_linear import ExpertLinear
 from opkiln._quant.experts import QuantizedExperts
 from opkiln._quant.layers import WeightStore
+from opkiln._quant.levels import describe_levels
 from opkiln._quant.rules import Policy, Scheme
 from opkiln._quant.weight import PackedWeight, quantize_rows
 
@@ -126,9 +127,8 @@ def quantize_layer(
     if is_conv1d(first):
         weight, read = (weight if read is None else read(slice(None))).T, None
     shape = matrix_shape(first) if isinstance(first, ExpertLinear) else weight.shape
-    settings = (scheme.bits, scheme.group_size, scheme.symmetric)
     try:
-        packed = quantize_rows(read or rows_in_memory(first, weight), shape, *settings)
+        packed = quantize_rows(read or rows_in_memory(first, weight), shape, *scheme.rounding)
     except ValueError as error:
         raise ValueError(f"{job.names[0]}: {error}") from None
     return packed.to(weight.device)
@@ -138,7 +138,10 @@ def describe(module: nn.Module, plan: Scheme | str) -> str:
     if isinstance(plan, str):
         return f"left: {plan}"
     groups = "one group a row" if plan.group_size is None else f"groups of {plan.group_size}"
-    text = f"{plan.bits} bits, {groups}, {'symmetric' if plan.symmetric else 'with offsets'}"
+    grid = "symmetric" if plan.symmetric else "with offsets"
+    if plan.levels is not None:
+        grid = f"{describe_levels(plan.levels)} levels"
+    text = f"{plan.bits} bits, {groups}, {grid}"
     return text if isinstance(module, nn.Embedding) else f"{text}, {plan.activations} activations"
 
 

@@ -12,6 +12,7 @@ from opkiln._quant.weight import (
     TILE_COLUMNS,
     TILE_ROWS,
     PackedWeight,
+    fits_exactly,
     join_rows,
     pack_weight,
     quantize_weight,
@@ -41,12 +42,38 @@ def quantize_merged(read: Callable[[slice], torch.Tensor], shape: Sequence[int])
     return join_rows([pack(rows) for rows in row_blocks(*shape)])
 
 
+def without_levels(weight: PackedWeight) -> PackedWeight | None:
+    """The same values as plain codes of 8 bits, if the levels are small whole numbers or halves."""
+    if weight.levels is None:
+        return weight
+    unit = 1.0 if weight.levels.frac().eq(0).all() else 0.5
+    codes = weight.levels / unit + 128
+    if not codes.equal(codes.round().clamp(0, 255)):
+        return None
+    # Eight bits are two planes in the order of four, so each byte of a tile is only looked up.
+    pairs = weight.codes.view(torch.uint8).int()
+    planes = [
+        (nibbles[:, None] << 4 | nibbles).flatten()[pairs].view(torch.int32)
+        for nibbles in (codes.byte() & 15, codes.byte() >> 4)
+    ]
+    plain = dataclasses.replace(weight, codes=torch.cat(planes, dim=2), bits=8, levels=None)
+    if unit == 1 and (plain.super_scales is None or plain.scales.dtype == torch.int8):
+        return plain
+    plain = plain._without_super_scales()
+    scales = plain.scales.float() * unit
+    return dataclasses.replace(
+        plain, scales=scales.half() if fits_exactly(scales, torch.float16) else scales
+    )
+
+
 def quantize_resized(old: PackedWeight, values: torch.Tensor) -> PackedWeight:
     """Quantizes ``values``, which is ``old`` with rows added or cut, in the scheme of ``old``.
 
     The rows of both keep their codes, unless ``old`` has a form that only an import makes.
     """
-    scheme = (old.bits, old.group_size, old.offsets is None and old.zeros is None)
+    scheme: Any = (old.bits, old.group_size, old.offsets is None and old.zeros is None)
+    if old.levels is not None:
+        scheme = (old.bits, old.group_size, True, old.levels)
     if any(it is not None for it in (old.zeros, old.super_scales, old.permutation, old.zero_point)):
         return quantize_weight(values, *scheme)
     kept = min(old.out_features, len(values))

@@ -8,6 +8,7 @@ from typing import Any
 
 from opkiln._base import checks
 from opkiln._quant.calibrate.settings import Calibration, TextEncoder
+from opkiln._quant.levels import Levels, check_levels
 
 Rules = Mapping[str, Mapping[str, Any] | None]
 
@@ -21,6 +22,7 @@ class Scheme:
     group_size: int | None = 32
     activations: str = "int8"
     symmetric: bool = True
+    levels: Levels | None = None
 
     def __post_init__(self) -> None:
         checks.check_bits(self.bits)
@@ -28,6 +30,20 @@ class Scheme:
         checks.check_activations(self.activations)
         if not isinstance(self.symmetric, bool):
             raise TypeError(f"symmetric must be True or False, got {self.symmetric!r}")
+        object.__setattr__(self, "levels", check_levels(self.levels, self.bits, self.symmetric))
+
+    @property
+    def rounding(self) -> tuple[int, int | None, bool, Levels | None]:
+        """The arguments of ``quantize_weight``."""
+        return self.bits, self.group_size, self.symmetric, self.levels
+
+    def changed(self, **settings: Any) -> "Scheme":
+        """Levels go only with 4 symmetric bits, so a setting of either side displaces the other."""
+        if settings.get("levels") is not None:
+            settings = {"bits": 4, "symmetric": True} | settings
+        elif settings.get("bits", 4) != 4 or not settings.get("symmetric", True):
+            settings["levels"] = None
+        return dataclasses.replace(self, **settings)
 
 
 class Policy:
@@ -55,8 +71,10 @@ class Policy:
         """From the arguments of ``quantize_``."""
         scheme = Scheme(**settings)
         if size_mb is not None:
-            if scheme.bits != Scheme.bits:
-                raise ValueError("size_mb chooses the widths: leave bits out, or set them by rules")
+            if scheme.bits != Scheme.bits or scheme.levels is not None:
+                raise ValueError(
+                    "size_mb chooses the widths: leave bits and levels to it, or to rules"
+                )
             scheme = dataclasses.replace(scheme, bits=8)  # To measure sensitivity on.
         policy = cls(scheme, rules)
         if calibration is not None or size_mb is not None:
@@ -80,7 +98,7 @@ class Policy:
         """Whether a rule gives the width of the layer that goes by ``names``."""
         for pattern, settings in self._given.items():
             if any(matches(name, pattern) for name in names):
-                return "bits" in (settings or {})
+                return "bits" in (own := settings or {}) or own.get("levels") is not None
         return False
 
     def scheme_for(self, names: list[str], is_output_layer: bool) -> Scheme | str:
@@ -89,7 +107,7 @@ class Policy:
             if any(matches(name, pattern) for name in names):
                 return scheme or f"the rule {pattern!r} keeps it in float"
         if is_output_layer and self._default.bits < _OUTPUT_LAYER_BITS:
-            return dataclasses.replace(self._default, bits=_OUTPUT_LAYER_BITS)
+            return self._default.changed(bits=_OUTPUT_LAYER_BITS)
         return self._default
 
     def check_all_match(self, names: Iterable[str]) -> None:
@@ -110,7 +128,7 @@ class Policy:
                 f"rules[{pattern!r}] must be None or a dict of {known}, got {settings}"
             )
         try:
-            return dataclasses.replace(self._default, **settings)
+            return self._default.changed(**settings)
         except (TypeError, ValueError) as error:
             raise type(error)(f"rules[{pattern!r}]: {error}") from None
 

@@ -12,15 +12,17 @@ import torch.nn.functional as F
 from opkiln._base import checks
 from opkiln._ops import ops
 from opkiln._ops.calls import call
+from opkiln._quant.levels import Levels, as_tensor, check_levels, describe_levels
 
 LAYOUT_VERSION = 1
 TILE_ROWS = 16
 TILE_COLUMNS = 32
 SUPER_GROUP_SIZE = 256
 
-TENSOR_FIELDS = ("codes", "scales", "offsets", "zeros", "super_scales", "permutation")
+# The first dimension of these counts tiles of rows.
+_TILED_FIELDS = ("codes", "scales", "offsets", "zeros", "super_scales")
+TENSOR_FIELDS = (*_TILED_FIELDS, "permutation", "levels")  # Saved files rely on this order.
 FORMAT_FIELDS = ("out_features", "in_features", "bits", "group_size", "layout", "zero_point")
-_TILED_FIELDS = TENSOR_FIELDS[:-1]  # Their first dimension counts tiles of rows.
 _BLOCK_VALUES = 2**22
 
 
@@ -48,6 +50,7 @@ class PackedWeight:
     super_scales: torch.Tensor | None = None
     permutation: torch.Tensor | None = None
     zero_point: int | None = None
+    levels: torch.Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -98,15 +101,11 @@ class PackedWeight:
     def _columns(self, start: int, stop: int) -> "PackedWeight":
         if self.permutation is not None:
             raise ValueError("dim must be 0: an act-order weight stores its columns out of order")
+        if self.super_scales is not None and start % SUPER_GROUP_SIZE != 0:
+            return self._without_super_scales()._columns(start, stop)
         parts: dict[str, Any] = self._tiled()
         del parts["codes"]
         factors = parts.pop("super_scales", None)
-        if factors is not None and start % SUPER_GROUP_SIZE != 0:
-            # The part would start inside a super group, so the factors are multiplied out.
-            spread = factors.float().repeat_interleave(SUPER_GROUP_SIZE // self.group_size, dim=1)
-            for name, factor in zip(("scales", "offsets"), spread.unbind(2), strict=False):
-                parts[name] = parts[name] * factor[:, : self.scales.shape[1]]
-            factors = None
         # A cut through a group calls for smaller groups, which repeat its scale.
         in_one_group = start // self.group_size == (stop - 1) // self.group_size
         size = self.group_size if in_one_group else math.gcd(self.group_size, start)
@@ -120,11 +119,29 @@ class PackedWeight:
             parts[name] = None if tensor is None else tensor[:, kept].clone().contiguous()
         return dataclasses.replace(self, in_features=stop - start, group_size=size, **parts)
 
+    def _without_super_scales(self) -> "PackedWeight":
+        """Multiplies the factors out."""
+        if self.super_scales is None:
+            return self
+        repeats = SUPER_GROUP_SIZE // self.group_size
+        spread = self.super_scales.float().repeat_interleave(repeats, dim=1)
+        parts: dict[str, Any] = {
+            name: getattr(self, name) * factor[:, : self.scales.shape[1]]
+            for name, factor in zip(("scales", "offsets"), spread.unbind(2), strict=False)
+        }
+        return dataclasses.replace(self, super_scales=None, **parts)
+
     def __repr__(self) -> str:
         return (
-            f"PackedWeight({self.out_features} x {self.in_features}, bits={self.bits}, "
-            f"group_size={self.group_size}, device={self.device})"
+            f"PackedWeight({self.out_features} x {self.in_features}, {self._describe()}, "
+            f"device={self.device})"
         )
+
+    def _describe(self) -> str:
+        text = f"bits={self.bits}, group_size={self.group_size}"
+        if self.levels is None:
+            return text
+        return f"{text}, levels={describe_levels(self.levels) if self.levels.is_cpu else '...'}"
 
     @classmethod
     def __torch_function__(
@@ -177,7 +194,7 @@ class PackedWeight:
             self.bits,
             self.group_size,
         )
-        plain = self.zeros is self.super_scales is self.permutation is None
+        plain = self.zeros is self.super_scales is self.permutation is self.levels is None
         if plain and self.zero_point is None and self.layout == LAYOUT_VERSION:
             return common[:-2] if (self.bits, self.group_size) == (4, 32) else common
         return (
@@ -187,6 +204,7 @@ class PackedWeight:
             self.super_scales,
             self.permutation,
             self.zero_point,
+            self.levels,
         )
 
 
@@ -219,6 +237,8 @@ def join_rows(parts: Sequence[PackedWeight]) -> PackedWeight:
     """The parts must be of one form, and all but the last must be whole tiles."""
     if len(parts) == 1:
         return parts[0]
+    if len({None if it.levels is None else tuple(it.levels.tolist()) for it in parts}) > 1:
+        raise ValueError("its parts must all have the same levels")
     joined: dict[str, Any] = {
         name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0]._tiled()
     }
@@ -246,6 +266,7 @@ def pack_weight(
     offsets: torch.Tensor | None = None,
     bits: int = 4,
     group_size: int | None = 32,
+    levels: Levels | None = None,
 ) -> PackedWeight:
     """Packs codes that are already chosen: ``w = scale * (code - 2 ** (bits - 1)) + offset``.
 
@@ -256,10 +277,13 @@ def pack_weight(
         offsets: like ``scales``, or None for none.
         bits: 1 to 8.
         group_size: 16, a multiple of 32, or None for one group a row. It need not divide K.
+        levels: for 4 bits, a table that makes it ``w = scale * levels[code] + offset``: 16 numbers,
+            or "nf4" (bitsandbytes'), "iq4" (GGUF's) or "fp4" (E2M1, as in MXFP4 and NVFP4).
     """
     checks.check_tensor("codes", codes, [torch.uint8], rank=2)
     bits = checks.check_bits(bits)
     group_size = checks.check_group_size(group_size, codes.shape[1])
+    table = check_levels(levels, bits)
     _check_per_group("scales", scales, codes, group_size)
     if offsets is not None:
         _check_per_group("offsets", offsets, codes, group_size)
@@ -273,6 +297,7 @@ def pack_weight(
         in_features=codes.shape[1],
         bits=bits,
         group_size=group_size,
+        levels=as_tensor(table, codes.device),
     )
 
 
@@ -288,14 +313,18 @@ def _fits_float16(scales: torch.Tensor, offsets: torch.Tensor, w: torch.Tensor) 
 
 
 def quantize_weight(
-    w: torch.Tensor, bits: int = 4, group_size: int | None = 32, symmetric: bool = True
+    w: torch.Tensor,
+    bits: int = 4,
+    group_size: int | None = 32,
+    symmetric: bool = True,
+    levels: Levels | None = None,
 ) -> PackedWeight:
     """Quantizes ``w``, ``[N, K]``, searching for each group's scale of least squared error.
 
     Scales are float16, or float32 where the weights are too large or too small for that.
     Unless ``symmetric``, each group also gets an offset. At one bit, symmetric means plus or minus
     one value, which is stored with an offset. The search runs on the CPU; the result is on the
-    device of ``w``.
+    device of ``w``. ``levels``, as for :func:`pack_weight`, takes the place of the even grid.
     """
     checks.check_tensor("w", w, (*checks.FLOATS, torch.float64), rank=2)
     bits = checks.check_bits(bits)
@@ -304,7 +333,8 @@ def quantize_weight(
         raise TypeError(f"symmetric must be True or False, got {symmetric!r}")
     if w.is_meta:
         raise ValueError("w must hold data, but it is on the meta device")
-    return quantize_rows(w.detach().__getitem__, w.shape, bits, group_size, symmetric).to(w.device)
+    scheme = (bits, group_size, symmetric, levels)
+    return quantize_rows(w.detach().__getitem__, w.shape, *scheme).to(w.device)
 
 
 def quantize_rows(
@@ -313,9 +343,11 @@ def quantize_rows(
     bits: int,
     group_size: int | None,
     symmetric: bool,
+    levels: Levels | None = None,
 ) -> PackedWeight:
     """``quantize_weight`` for a weight that ``read`` supplies a block of rows at a time."""
     size = checks.check_group_size(group_size, shape[1])
+    table = as_tensor(check_levels(levels, bits, symmetric))
     has_offsets = not symmetric or bits == 1
     for precision in (torch.float16, torch.float32):
         parts = []
@@ -324,10 +356,11 @@ def quantize_rows(
             w = w.float() if w.dtype == torch.float64 else w
             if not checks.all_finite(w):
                 raise ValueError("w must be finite, but it holds NaN or infinity")
-            codes, scales, offsets = ops._quantize(w, bits, size, symmetric, precision)
+            codes, scales, offsets = ops._quantize(w, bits, size, symmetric, precision, table)
             if precision == torch.float16 and not _fits_float16(scales, offsets, w):
                 break
-            parts.append(pack_weight(codes, scales, offsets if has_offsets else None, bits, size))
+            shifts = offsets if has_offsets else None
+            parts.append(pack_weight(codes, scales, shifts, bits, size, table))
         else:
             break
     return join_rows(parts)

@@ -26,7 +26,7 @@ OPKILN_OP(linear, LinearArgs) {
       .added_to("y");
   op.choice(&LinearArgs::activations, "activations", quant::kActivationNames,
             "'float' never rounds x. 'int8' lets a kernel round it to 8 bits, with a scale for "
-            "each 32 values. 'int8_per_token' rounds it as torchao does.");
+            "each 32 values, and any levels too. 'int8_per_token' rounds x as torchao does.");
   quant::declare_packed_weight(op);
   op.output(&LinearArgs::y, "y", "[..., out_features]", dtype_of("x"), "The products.");
   op.backward("_linear_backward");

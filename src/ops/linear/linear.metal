@@ -5,7 +5,7 @@ using namespace opkiln;
 // A threadgroup takes one token and 16 rows. A lane loads four rows of a tile, a uint4 from each
 // line, so a SIMD group reads eight whole tiles that are neighbours in memory. Scale, zero point
 // and offset are applied once to a span's sum, which leaves a conversion and an fma for each code.
-template <int Bits>
+template <int Bits, bool HasLevels>
 kernel void linear_vector(OPKILN_PRODUCT_PARAMETERS, OPKILN_PACKED_WEIGHT_PARAMETERS,
                           uint2 group [[threadgroup_position_in_grid]],
                           uint2 threads [[threads_per_threadgroup]],
@@ -36,8 +36,10 @@ kernel void linear_vector(OPKILN_PRODUCT_PARAMETERS, OPKILN_PACKED_WEIGHT_PARAME
         const uint4 pair = code_pair<uint4>(&lines[0], Bits, i % 4, 2 * side + i / 4);
         const float even = inputs.fours[i / 2][i % 2 * 2];
         const float odd = inputs.fours[i / 2][i % 2 * 2 + 1];
-        dots = fma(float4(pair & 0xffffU), float4(even), dots);
-        dots = fma(float4(pair >> 16U), float4(odd), dots);
+        const uint4 low = pair & 0xffffU;
+        const uint4 high = pair >> 16U;
+        dots = fma(HasLevels ? weight.look_up(low) : float4(low), float4(even), dots);
+        dots = fma(HasLevels ? weight.look_up(high) : float4(high), float4(odd), dots);
         total = total + even + odd;
       }
       sums += groups.scale * (dots - groups.zero * total) + groups.offset * total;
@@ -55,17 +57,19 @@ kernel void linear_vector(OPKILN_PRODUCT_PARAMETERS, OPKILN_PACKED_WEIGHT_PARAME
   for (int i = 0; i < 4; ++i) product.finish(group.x, row + i, sums[i]);
 }
 
-#define OPKILN_WIDTH(bits, name) \
-  template [[host_name(name)]] kernel decltype(linear_vector<bits>) linear_vector<bits>;
+#define OPKILN_WIDTH(bits, has_levels, name) \
+  template [[host_name(                      \
+      name)]] kernel decltype(linear_vector<bits, has_levels>) linear_vector<bits, has_levels>;
 
-OPKILN_WIDTH(1, "linear_vector_1")
-OPKILN_WIDTH(2, "linear_vector_2")
-OPKILN_WIDTH(3, "linear_vector_3")
-OPKILN_WIDTH(4, "linear_vector_4")
-OPKILN_WIDTH(5, "linear_vector_5")
-OPKILN_WIDTH(6, "linear_vector_6")
-OPKILN_WIDTH(7, "linear_vector_7")
-OPKILN_WIDTH(8, "linear_vector_8")
+OPKILN_WIDTH(1, false, "linear_vector_1")
+OPKILN_WIDTH(2, false, "linear_vector_2")
+OPKILN_WIDTH(3, false, "linear_vector_3")
+OPKILN_WIDTH(4, false, "linear_vector_4")
+OPKILN_WIDTH(5, false, "linear_vector_5")
+OPKILN_WIDTH(6, false, "linear_vector_6")
+OPKILN_WIDTH(7, false, "linear_vector_7")
+OPKILN_WIDTH(8, false, "linear_vector_8")
+OPKILN_WIDTH(4, true, "linear_vector_levels")
 
 kernel void linear_matrix(OPKILN_PRODUCT_PARAMETERS, OPKILN_PACKED_WEIGHT_PARAMETERS,
                           uint2 group [[threadgroup_position_in_grid]],

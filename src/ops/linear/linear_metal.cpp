@@ -41,8 +41,8 @@ Status linear(const LinearArgs& args, Context& context) {
   }
   const int64_t simdgroups = std::clamp<int64_t>(ceil_div(args.in_features, kColumnsPerSimdgroup),
                                                  1, tiles::kVectorSimdgroups);
-  return multiply(product, args, kVectorFunctions[args.bits - 1], product.vector_grid(simdgroups),
-                  context);
+  const char* function = args.levels ? "linear_vector_levels" : kVectorFunctions[args.bits - 1];
+  return multiply(product, args, function, product.vector_grid(simdgroups), context);
 }
 
 Status linear_backward(const LinearBackwardArgs& args, Context& context) {

@@ -6,10 +6,12 @@
 #include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <optional>
 
 #include "kernels/cpu/blocking.h"
 #include "opkiln/op.h"
 #include "opkiln/packed_weight.h"
+#include "ops/pack/nearest_level.h"
 
 namespace opkiln::ops {
 namespace {
@@ -20,14 +22,13 @@ struct QuantizeArgs {
   int64_t group_size = 0;
   bool symmetric = true;
   DType precision = DType::kFloat16;
+  std::optional<TensorView> levels;
   TensorView codes;
   TensorView scales;
   TensorView offsets;
 };
 
-// Four lanes, which every x86-64 and Armv8 processor has.
-using Floats = float __attribute__((vector_size(16)));
-constexpr int kLanes = 4;
+constexpr int kLanes = sizeof(Floats) / sizeof(float);
 
 // One group of four rows, a row in each lane, scaled so that its largest magnitude is about 1.
 // A value is about scale * level + offset, where a level is a code less 2^(bits - 1).
@@ -41,15 +42,28 @@ class GroupSearch {
 
   // The scale's sign lets the value of largest magnitude take the longer, negative side.
   void search_symmetric() {
-    Floats peak = {};
-    for (int64_t k = 0; k < count_; ++k) {
-      peak = values_[k] * values_[k] > peak * peak ? values_[k] : peak;
-    }
+    const Floats peak = find_peak();
     for (const float reach : reaches()) try_scale(peak / (lowest_ * reach));
     if (highest_ > 0) {
       for (const float reach : {0.95F, 1.0F, 1.05F}) try_scale(peak / (highest_ * reach));
     }
     try_scale(scale);
+  }
+
+  // The peak goes near either end of the table. FP4's last gap is so wide that the level before
+  // it, at two thirds, is often the better place.
+  void search_table(const NearestLevel& table) {
+    const auto nearest = [&](Floats steps) { return table.near_level(steps); };
+    const Floats peak = find_peak();
+    for (const float end : {table.lowest(), table.highest()}) {
+      if (end == 0) continue;
+      for (const float reach :
+           {1.0F, 1.04F, 1.08F, 1.13F, 1.2F, 0.96F, 0.92F, 0.87F, 0.8F, 0.67F}) {
+        try_scale(peak / (end * reach), nearest);
+      }
+      if (table.is_symmetric()) break;
+    }
+    try_scale(scale, nearest);
   }
 
   void search_asymmetric() {
@@ -102,13 +116,26 @@ class GroupSearch {
     return all;
   }
 
+  Floats find_peak() const {
+    Floats peak = {};
+    for (int64_t k = 0; k < count_; ++k) {
+      peak = values_[k] * values_[k] > peak * peak ? values_[k] : peak;
+    }
+    return peak;
+  }
+
   void try_scale(Floats start) {
+    try_scale(start, [this](Floats steps) { return level(steps, 1 - Floats{}, Floats{}); });
+  }
+
+  template <class Nearest>
+  void try_scale(Floats start, const Nearest& nearest) {
     const Floats inverse = invert(start);
     Floats cross = {};
     Floats squares = {};
     Floats error = {};
     for (int64_t k = 0; k < count_; ++k) {
-      const Floats q = level(values_[k], inverse, Floats{});
+      const Floats q = nearest(values_[k] * inverse);
       const Floats miss = values_[k] - q * start;
       cross += q * miss;
       squares += q * q;
@@ -161,7 +188,8 @@ class GroupSearch {
 
 // Quantizes one group of up to four rows. Returns whether all were finite.
 template <class T>
-bool quantize_group(const QuantizeArgs& args, int64_t first_row, int64_t group, Floats* values) {
+bool quantize_group(const QuantizeArgs& args, const NearestLevel* table, int64_t first_row,
+                    int64_t group, Floats* values) {
   const int64_t columns = args.w.size(1);
   const int64_t first = group * args.group_size;
   const int64_t count = std::min(args.group_size, columns - first);
@@ -183,7 +211,9 @@ bool quantize_group(const QuantizeArgs& args, int64_t first_row, int64_t group, 
   for (int64_t k = 0; k < count; ++k) values[k] *= per_unit;
 
   GroupSearch search(values, count, static_cast<int>(args.bits));
-  if (!args.symmetric) {
+  if (table != nullptr) {
+    search.search_table(*table);
+  } else if (!args.symmetric) {
     search.search_asymmetric();
   } else if (args.bits == 1) {
     search.search_signs();
@@ -205,7 +235,8 @@ bool quantize_group(const QuantizeArgs& args, int64_t first_row, int64_t group, 
   const auto centre = static_cast<float>(1 << (args.bits - 1));
   uint8_t* codes = args.codes.as<uint8_t>() + first_row * columns + first;
   for (int64_t k = 0; k < count; ++k) {
-    const Floats code = search.level(values[k], inverse, offset) + centre;
+    const Floats code = table != nullptr ? table->code(values[k] * inverse)
+                                         : search.level(values[k], inverse, offset) + centre;
     for (int64_t row = 0; row < rows; ++row)
       codes[row * columns + k] = static_cast<uint8_t>(code[row]);
   }
@@ -214,6 +245,12 @@ bool quantize_group(const QuantizeArgs& args, int64_t first_row, int64_t group, 
 
 Status quantize(const QuantizeArgs& args, Context& context) {
   OPKILN_TRY(quant::check_group_size(args.group_size));
+  std::optional<NearestLevel> table;
+  if (args.levels) {
+    OPKILN_REQUIRE(args.bits == 4 && args.symmetric, "levels are for 4 bits with no offsets");
+    OPKILN_TRY(NearestLevel::check(args.levels->as<float>()));
+    table.emplace(args.levels->as<float>());
+  }
   const int64_t longest = std::min(args.group_size, args.w.size(1));
   const int64_t pitch = cpu::worker_pitch<Floats>(round_up(longest, 4));
   Floats* buffers = nullptr;
@@ -223,7 +260,8 @@ Status quantize(const QuantizeArgs& args, Context& context) {
   std::atomic<bool> finite{true};
   context.parallel_for(ceil_div(args.w.size(0), kLanes), [&](int64_t block, int worker) {
     for (int64_t group = 0; group < args.scales.size(1) && finite; ++group) {
-      if (!run(args, block * kLanes, group, buffers + worker * pitch)) finite = false;
+      if (!run(args, table ? &*table : nullptr, block * kLanes, group, buffers + worker * pitch))
+        finite = false;
     }
   });
   OPKILN_REQUIRE(finite, "w must be finite and below 2^126, but it holds NaN, infinity or more");
@@ -241,6 +279,8 @@ OPKILN_OP(_quantize, QuantizeArgs) {
       .range(16, quant::kMaxFeatures);
   op.scalar(&QuantizeArgs::symmetric, "symmetric", "Whether offsets are zero, above one bit.");
   op.dtype(&QuantizeArgs::precision, "precision", kFloats, "The dtype of scales and offsets.");
+  op.input(&QuantizeArgs::levels, "levels", "[16]", DType::kFloat32, "What the codes stand for.")
+      .defaults_to("None");
   op.output(&QuantizeArgs::codes, "codes", "[N, K]", DType::kUInt8, "One code in each byte.");
   op.output(&QuantizeArgs::scales, "scales", kPerGroup, dtype_of("precision"),
             "Each group's scale.");

@@ -31,6 +31,13 @@ OPKILN_ALWAYS_INLINE I32 unpack_columns(const uint32_t* words, int first) {
   return bit_cast<I32>(codes);
 }
 
+OPKILN_ALWAYS_INLINE F32 look_up(const float* levels, I32 codes) {
+  F32 values = {};
+  OPKILN_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = levels[codes[lane]];
+  return values;
+}
+
 template <int Bits>
 void dequantize_tiles(const PackedWeight& weight, int64_t row, int64_t first_tile, int64_t tiles,
                       float* values) {
@@ -46,7 +53,10 @@ void dequantize_tiles(const PackedWeight& weight, int64_t row, int64_t first_til
         group = weight.group(row, std::min<int64_t>(next_group, weight.groups - 1));
         group_end = ++next_group * weight.group_size;
       }
-      const F32 centred = simd::to_float(unpack_columns<Bits>(words, k) - group.zero);
+      const I32 codes = unpack_columns<Bits>(words, k);
+      const F32 centred = Bits == 4 && weight.levels != nullptr
+                              ? look_up(weight.levels, codes)
+                              : simd::to_float(codes - group.zero);
       simd::store(values, simd::fma(simd::splat(group.scale), centred, simd::splat(group.offset)));
     }
   }

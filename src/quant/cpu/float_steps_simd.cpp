@@ -6,10 +6,14 @@ void prepare_token(const FloatRows& x, int64_t token, const TileMatrix& weights,
                    const StepGrid<FloatStep>& grid) {
   const int width = kTileColumns >> weights.step_shift;
   float factors[kTileColumns];
-  visit_format(weights, [&](auto format) {
+  const float unit = streams_bytes(weights) ? weights.table.unit : 1;
+  float minus_zero = 0;
+  visit_streamed_format(weights, [&](auto format) {
     for (int k = 0; k < kTileColumns; ++k) {
-      factors[format.column_at(k)] = format.kInPlace ? cpu::OPKILN_SIMD::nibble_factor(k % 8) : 1;
+      factors[format.column_at(k)] =
+          format.kInPlace ? cpu::OPKILN_SIMD::nibble_factor(k % 8) : unit;
     }
+    if (!format.kGivesLevels) minus_zero = -unit * static_cast<float>(weights.zero_point);
   });
   for (int64_t chunk = 0; chunk < grid.chunks; ++chunk) {
     for (int index = 0; index < weights.chunk_steps(chunk); ++index) {
@@ -23,7 +27,7 @@ void prepare_token(const FloatRows& x, int64_t token, const TileMatrix& weights,
         simd::store(step.values + k, values * simd::load(factors + k));
       }
       step.sum = simd::reduce_sum(sum);
-      step.start = -static_cast<float>(weights.zero_point) * step.sum;
+      step.start = minus_zero * step.sum;
     }
   }
 }

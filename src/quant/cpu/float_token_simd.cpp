@@ -12,15 +12,16 @@ using cpu::OPKILN_SIMD::fma_in_order;
 using cpu::OPKILN_SIMD::prefetch_after;
 
 // Each code goes to the sum of its own step, so groups of 16 cost no second pass.
-template <int Bits, int Steps>
+template <class Codes, int Steps>
 struct ProductDots {
-  using Codes = Format<Bits, false>;
+  static constexpr int kBits = Codes::kBits;
   // An FMA takes four cycles, so a tile needs several independent sums.
   static constexpr int kChains = std::max(4 / (Steps * kTileVectors), 1);
 
   const FloatStep* x;
+  const LevelTable& table;
 
-  explicit ProductDots(const FloatStep* x) : x(x) {}
+  ProductDots(const FloatStep* x, const LevelTable& table) : x(x), table(table) {}
 
   OPKILN_ALWAYS_INLINE void multiply(const uint32_t* tile, const Upcoming& upcoming,
                                      F32 (&dots)[Steps][kTileVectors]) const {
@@ -38,9 +39,9 @@ struct ProductDots {
       const int step = column * Steps / kTileColumns;
       OPKILN_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        F32 codes = Codes::codes_at(tile + v * kLanes, index);
-        if (v == 0 && index * Bits % kTileColumns < Bits) {
-          prefetch_after(codes, upcoming(index * Bits / kTileColumns));
+        F32 codes = Codes::codes_at(tile + v * kLanes, index, table);
+        if (v == 0 && index * kBits % kTileColumns < kBits) {
+          prefetch_after(codes, upcoming(index * kBits / kTileColumns));
         }
         F32& sum = chains[step][v][index % kChains];
         sum = fma_in_order(codes, steps[step].values[column], sum);
@@ -59,14 +60,14 @@ struct ProductDots {
 // Under 4 bits a nibble holds parts of several codes. What it adds to a sum is looked up whole, in
 // a table that the streams share.
 template <int Bits, int Steps>
-struct TableDots {
+struct NibbleDots {
   static constexpr int kChains = 2;
   static constexpr int kNibbles = cpu::OPKILN_SIMD::kNibbles;
 
   F32 tables[Bits][kNibbles];
   const FloatStep* x;
 
-  explicit TableDots(const FloatStep* x) : x(x) {
+  NibbleDots(const FloatStep* x, const LevelTable& /*levels*/) : x(x) {
     OPKILN_UNROLL
     for (int low = 0; low < Bits; low += 2) {
       OPKILN_UNROLL
@@ -106,18 +107,28 @@ struct TableDots {
 };
 
 template <int Bits, int Steps>
-using FloatDots = std::conditional_t<(Bits < 4), TableDots<Bits, Steps>, ProductDots<Bits, Steps>>;
+using FloatDots = std::conditional_t<(Bits < 4), NibbleDots<Bits, Steps>,
+                                     ProductDots<Format<Bits, false>, Steps>>;
 
 #else
 
 template <int Bits, int Steps>
-using FloatDots = ProductDots<Bits, Steps>;
+using FloatDots = ProductDots<Format<Bits, false>, Steps>;
 
 #endif
+
+template <int, int Steps>
+using LevelDots = ProductDots<TableFormat<true>, Steps>;
+template <int, int Steps>
+using ByteDots = ProductDots<TableFormat<false>, Steps>;
 
 }  // namespace
 
 TokenKernel<FloatStep>* float_token_kernel(const PackedMatrix& weights) {
+  if constexpr (kLanes < 16) {
+    if (streams_bytes(weights)) return table_token_kernel<ByteDots, FloatStep>(weights);
+  }
+  if (weights.has_table()) return table_token_kernel<LevelDots, FloatStep>(weights);
   return token_kernel<FloatDots, FloatStep>(weights);
 }
 

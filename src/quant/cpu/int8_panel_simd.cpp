@@ -76,13 +76,14 @@ __attribute__((flatten, noinline)) void panel_kernel(const StepOf<Dot, Quads>* p
 // Operand `index` of a tile's step. A half's codes are every other byte of all eight quads, and are
 // joined as StepWriter joins the activations.
 template <class Dot, int Quads>
-OPKILN_ALWAYS_INLINE U32 step_operand(const uint32_t* words, int half, int index) {
+OPKILN_ALWAYS_INLINE U32 step_operand(const uint32_t* words, int half, int index,
+                                      const LevelTable& table) {
   if constexpr (Quads == kQuads) {
-    return operand_of<Dot>(words, index);
+    return operand_of<Dot>(words, index, table);
   } else {
     constexpr uint32_t kEven = 0x00ff00ffU;
-    const U32 first = Dot::quad(words, index / Quads, index % Quads);
-    const U32 second = Dot::quad(words, index / Quads, index % Quads + Quads);
+    const U32 first = Dot::quad(words, index / Quads, index % Quads, table);
+    const U32 second = Dot::quad(words, index / Quads, index % Quads + Quads, table);
     return half == 0 ? (first & kEven) | (second << 8 & ~kEven)
                      : (first >> 8 & kEven) | (second & ~kEven);
   }
@@ -98,7 +99,8 @@ void unpack_chunk(const TileMatrix& weights, const Chunk& chunk, int first_vecto
   const uint32_t* tile = chunk.tiles;
   const int group_shift = weights.group_shift;
   const bool has_offsets = weights.has_offsets;
-  const auto minus_zero = static_cast<float>(Dot::kCodeBias - weights.zero_point);
+  const float minus_zero =
+      weights.table.unit * static_cast<float>(Dot::kCodeBias - weights.zero_point);
   for (int64_t first = 0, steps = chunk.steps; first < steps;
        first += kHalves, tile += Dot::kBits * kTileRows) {
     OPKILN_UNROLL
@@ -107,7 +109,7 @@ void unpack_chunk(const TileMatrix& weights, const Chunk& chunk, int first_vecto
       OPKILN_UNROLL
       for (int at = 0; at < kHalves * kOperands; ++at) {
         operands[at % kHalves][at / kHalves] =
-            step_operand<Dot, Quads>(tile + v * kLanes, at % kHalves, at / kHalves);
+            step_operand<Dot, Quads>(tile + v * kLanes, at % kHalves, at / kHalves, weights.table);
       }
       OPKILN_UNROLL
       for (int at = 0; at < kHalves * kOperands; ++at) {
@@ -167,7 +169,7 @@ void multiply_strip(const TileMatrix& weights, int64_t first_row, const StepGrid
 }  // namespace
 
 StripKernel int8_strip_kernel(const TileMatrix& weights, Isa isa) {
-  return visit_dot(isa, weights.bits, [&](auto dot) {
+  return visit_dot(isa, weights, [&](auto dot) {
     using Dot = decltype(dot);
     return StripKernel{
         weights.step_shift == 0 ? &multiply_strip<Dot, kQuads> : &multiply_strip<Dot, kQuads / 2>,

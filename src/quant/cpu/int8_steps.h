@@ -23,7 +23,7 @@ OPKILN_ALWAYS_INLINE F32 as_floats(StepDots dots) { return dots; }
 
 struct Int8Step {
   int32_t quads[kQuads];
-  float scale;
+  float scale;  // Times the unit of any table.
   Start start;  // Added to each dot product, which takes the zero point off the codes.
   float sum;    // Of the rounded values: what an offset multiplies.
 };

@@ -32,13 +32,14 @@ OPKILN_ALWAYS_INLINE I32 write_quads(const I32* low, const I32* high, Int8Step& 
 }
 
 // Completes steps that have their quads and scales.
-void write_sums(const I32* lanes, int count, int zero_point, Int8Step* steps) {
+void write_sums(const I32* lanes, int count, int zero_point, float unit, Int8Step* steps) {
   for (int first = 0; first < count; first += kLanes) {
     int32_t sums[kLanes];
     simd::store(sums, reduce_each(lanes + first, std::plus<>()));
     for (int index = first; index < std::min(count, first + kLanes); ++index) {
       steps[index].start = kNoStart + static_cast<Start>(-zero_point * sums[index - first]);
       steps[index].sum = steps[index].scale * static_cast<float>(sums[index - first]);
+      steps[index].scale *= unit;
     }
   }
 }
@@ -84,7 +85,7 @@ void write_slot(const StepWriter& writer, int64_t slot, const Load& load, const 
         if (writer.joins_quads) join_quads(steps[done - 2], steps[done - 1]);
       }
     }
-    write_sums(sums.lanes, done, writer.zero_point, steps);
+    write_sums(sums.lanes, done, writer.zero_point, weights.table.unit, steps);
   }
 }
 

@@ -22,7 +22,8 @@ void decode_chunk(const TileMatrix& weights, const Chunk& chunk, int output, Amx
   const uintptr_t upcoming = chunk.upcoming;
   const int group_shift = weights.group_shift;
   const bool has_offsets = weights.has_offsets;
-  const F32 minus_zero = simd::splat(static_cast<float>(-weights.zero_point));
+  const F32 minus_zero =
+      simd::splat(Format::kGivesLevels ? 0 : static_cast<float>(-weights.zero_point));
   for (int index = 0, count = chunk.steps / Halves; index < count;
        ++index, tile += Format::kBits * kTileRows) {
     prefetch_address<2>(upcoming + (index + kChunkSteps) * kTileBytes<Format::kBits>,
@@ -50,7 +51,8 @@ void decode_chunk(const TileMatrix& weights, const Chunk& chunk, int output, Amx
       }
       const auto weight = [&](int column) __attribute__((always_inline)) {
         const int half = column / 16 % Halves;
-        return simd::fma(Format::codes_of(words, column), scales[half][v], offsets[half][v]);
+        return simd::fma(Format::codes_of(words, column, weights.table), scales[half][v],
+                         offsets[half][v]);
       };
       OPKILN_UNROLL
       for (int pair = 0; pair < kTileColumns / 2; ++pair) {

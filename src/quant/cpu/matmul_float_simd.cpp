@@ -16,6 +16,7 @@ using cpu::OPKILN_SIMD::kPanelWidth;
 // vectors share each broadcast of an activation.
 template <class Format, int Tokens>
 OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* const* tiles, const FloatStep* x,
+                                        const LevelTable& table,
                                         F32 (&dots)[Tokens][kJoinedVectors]) {
   // An FMA takes four cycles, so few tokens need several independent sums.
   constexpr int kChains = std::max(4 / (Tokens * kJoinedVectors), 1);
@@ -25,7 +26,8 @@ OPKILN_ALWAYS_INLINE void multiply_step(const uint32_t* const* tiles, const Floa
     F32 codes[kJoinedVectors];
     OPKILN_UNROLL
     for (int v = 0; v < kJoinedVectors; ++v) {
-      codes[v] = Format::codes_at(tiles[v / kTileVectors] + v % kTileVectors * kLanes, index);
+      codes[v] =
+          Format::codes_at(tiles[v / kTileVectors] + v % kTileVectors * kLanes, index, table);
     }
     OPKILN_UNROLL
     for (int t = 0; t < Tokens; ++t) {
@@ -71,7 +73,7 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
       // Or the compiler broadcasts the activations once for all streams, onto the stack.
       cpu::hide_invariant(x);
       F32 dots[Tokens][kJoinedVectors];
-      multiply_step<Format>(tiles, x, dots);
+      multiply_step<Format>(tiles, x, weights.table, dots);
       const auto add = [&](StepValues Chunk::*kind, const auto& factor) {
         F32 rows[kJoinedVectors];
         read_joined(joined, kind, step, group_shift, rows);
@@ -95,7 +97,7 @@ template <class Format>
 void dequantize_chunk(const TileMatrix& weights, const Chunk& chunk, float* panel) {
   constexpr int kTileWords = Format::kBits * kTileRows;
   const int shift = weights.step_shift;
-  const I32 zero_point = simd::splat(weights.zero_point);
+  [[maybe_unused]] const I32 zero_point = simd::splat(weights.zero_point);
   for (int index = 0; index < chunk.steps >> shift; ++index) {
     const uint32_t* tile = chunk.tiles + index * kTileWords;
     prefetch_upcoming<Format::kBits>(chunk.upcoming + index * kTileBytes<Format::kBits>);
@@ -109,14 +111,22 @@ void dequantize_chunk(const TileMatrix& weights, const Chunk& chunk, float* pane
     for (int lane = 0; lane < kTileRows; lane += kLanes) {
       OPKILN_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
-        const U32 codes = unpack_quad<Format::kBits>(tile + lane, quad);
+        F32 centred[4];
+        OPKILN_UNROLL
+        for (int byte = 0; byte < 4; ++byte) {
+          if constexpr (Format::kGivesLevels) {
+            centred[byte] = weights.table.level(tile + lane, quad, byte);
+          } else {
+            const U32 codes = unpack_quad<Format::kBits>(tile + lane, quad);
+            centred[byte] = simd::to_float(byte_of(codes, byte) - zero_point);
+          }
+        }
         OPKILN_UNROLL
         for (int byte = 0; byte < 4; ++byte) {
           const int k = Format::column(quad, byte);
-          const F32 centred = simd::to_float(byte_of(codes, byte) - zero_point);
-          simd::store(
-              panel + (index * kTileColumns + k) * kPanelWidth + lane,
-              simd::fma(scales[k / 16][lane / kLanes], centred, offsets[k / 16][lane / kLanes]));
+          simd::store(panel + (index * kTileColumns + k) * kPanelWidth + lane,
+                      simd::fma(scales[k / 16][lane / kLanes], centred[byte],
+                                offsets[k / 16][lane / kLanes]));
         }
       }
     }
@@ -159,7 +169,8 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
   if (x.dtype == DType::kBFloat16 && x.numel() != 0 && input.rows > most.bfloat16_before_amx) {
     return matmul_amx(x, weights, false, bias, y, context, cpu::amx_kernel());
   }
-  if (input.rows > (weights.bits == 4 ? most.four_bit_float : most.other_float)) {
+  const bool is_quick = weights.bits == 4 && (kLanes == 16 || !weights.has_table());
+  if (input.rows > (is_quick ? most.four_bit_float : most.other_float)) {
     return panel_gemm(input, DequantizedPanels(weights), bias, output, context);
   }
 
@@ -169,7 +180,7 @@ Status matmul_float(const TensorView& x, const TileMatrix& weights,
     slot < input.rows ? prepare_token(input, slot, weights, grid) : grid.clear(slot);
   }
   const auto kernel_for = [&](int64_t slots) {
-    return visit_format(weights, [&](auto format) {
+    return visit_streamed_format(weights, [&](auto format) {
       return visit_streamed_slots(
           slots, [](auto count) { return &stream_kernel<decltype(format), count()>; });
     });

@@ -15,7 +15,8 @@ namespace {
 constexpr int64_t kTaskActivationBytes = 600 << 10;
 
 int64_t most_streamed_tokens(const TileMatrix& weights, Isa isa) {
-  const bool is_quick = (weights.bits & (weights.bits - 1)) == 0 && weights.step_shift == 0;
+  const bool is_quick = (weights.bits & (weights.bits - 1)) == 0 && weights.step_shift == 0 &&
+                        (!weights.has_table() || weights.table.is_narrow);
   return is_quick ? crossovers(isa).quick_int8 : crossovers(isa).other_int8;
 }
 
@@ -28,6 +29,7 @@ struct PackedSource {
   int64_t pitch;
   int step_shift;
   int group_shift;
+  const LevelTable* table;
 
   int64_t sum_offset(int token, int vector) const { return offset_of_sums(token, vector, pitch); }
   OPKILN_ALWAYS_INLINE auto operands(int64_t step) const {
@@ -36,10 +38,10 @@ struct PackedSource {
     for (int stream = 0; stream < kJoinedStreams; ++stream) {
       tiles[stream] = chunks[stream].tiles + (step >> step_shift) * Dot::kBits * kTileRows;
     }
-    return [tiles](int index, int v) __attribute__((always_inline)) {
+    return [ tiles, table = table ](int index, int v) __attribute__((always_inline)) {
       const uint32_t* tile = tiles[v / kTileVectors];
       const uintptr_t upcoming = reinterpret_cast<uintptr_t>(tile) + kBytesAhead<StreamCount>;
-      return streamed_operand<Dot>(tile, index, v % kTileVectors,
+      return streamed_operand<Dot>(tile, index, v % kTileVectors, *table,
                                    [=](int64_t line) { return upcoming + line * 64; });
     };
   }
@@ -56,7 +58,7 @@ __attribute__((flatten)) void stream_kernel(const TileMatrix& weights, const Chu
                                             int streams, const Int8Step* __restrict x,
                                             float* __restrict sums, int64_t pitch) {
   PackedSource<Dot, streams_for(Tokens)> source{chunks, pitch, weights.step_shift,
-                                                weights.group_shift};
+                                                weights.group_shift, &weights.table};
   const int steps = chunks->steps;
   const bool has_offsets = weights.has_offsets;
   if constexpr (streams_for(Tokens) == kJoinedStreams) {
@@ -103,7 +105,7 @@ class Int8Product {
       return Status::success();
     }
     const auto kernel_for = [&](int64_t slots) {
-      return visit_dot(context.isa(), weights_.bits, [&](auto dot) {
+      return visit_dot(context.isa(), weights_, [&](auto dot) {
         using Dot = decltype(dot);
         return visit_streamed_slots(slots, [](auto count) { return &stream_kernel<Dot, count()>; });
       });
@@ -146,7 +148,7 @@ class Int8Product {
     OPKILN_TRY(grid_.allocate(context));
     if (ones_ != 0) OPKILN_TRY(context.scratch(roundings_, x_.rows));
     const int code_bias =
-        visit_dot(context.isa(), weights_.bits, [](auto dot) { return decltype(dot)::kCodeBias; });
+        visit_dot(context.isa(), weights_, [](auto dot) { return decltype(dot)::kCodeBias; });
     const StepWriter writer{x_, weights_, grid_, weights_.zero_point - code_bias, for_panels};
     context.parallel_ranges(x_.rows, 16384 / (x_.columns + 1), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {

@@ -38,7 +38,14 @@ Status matmul(const TensorView& x, const PackedWeight& weight,
               Context& context) {
   const PackedMatrix matrix(weight);
   if (activations == Activations::kFloat) return matmul_float(x, matrix, bias, y, context);
-  return matmul_int8(x, matrix, activations == Activations::kInt8PerToken, bias, y, context);
+  const bool per_token = activations == Activations::kInt8PerToken;
+  // This mode's result is the same on every device, so it leaves the levels as they are.
+  if (per_token && matrix.has_table() && !matrix.table.is_exact) {
+    TensorView rounded;
+    OPKILN_TRY(round_tokens(x, rounded, context));
+    return matmul_float(rounded, matrix, bias, y, context);
+  }
+  return matmul_int8(x, matrix, per_token, bias, y, context);
 }
 
 Status matmul_backward(const TensorView& grad_y, const PackedWeight& weight,

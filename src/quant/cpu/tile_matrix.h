@@ -8,7 +8,7 @@
 #include "kernels/cpu/float_rows.h"
 #include "opkiln/packed_weight.h"
 #include "opkiln/tensor_view.h"
-#include "quant/cpu/unpack.h"
+#include "quant/cpu/level_table.h"
 
 namespace opkiln::quant::OPKILN_SIMD {
 
@@ -55,7 +55,7 @@ struct Chunk {
   int steps;
 };
 
-// Its weights are scale * (code - zero_point) + offset.
+// Its weights are scale * (code - zero_point) + offset, or scale * level + offset.
 class TileMatrix {
  public:
   int64_t rows;
@@ -68,7 +68,9 @@ class TileMatrix {
   bool has_offsets = false;
   bool nibbles_in_order = false;  // Nibble p of line j is column 8j + p, as in plain 4-bit rows.
   const int32_t* permutation = nullptr;
+  LevelTable table;
 
+  bool has_table() const { return table.levels != nullptr; }
   int64_t row_tiles() const { return ceil_div(rows, kTileRows); }
   int64_t steps() const { return ceil_div(columns, kTileColumns) << step_shift; }
   int64_t chunks() const { return ceil_div(steps(), kChunkSteps); }
@@ -119,8 +121,8 @@ class PackedMatrix final : public TileMatrix {
   void load(int64_t row_tile, int64_t index, Chunk& chunk) const override;
 
   const PackedWeight& stored;
-  // Float16 scales and any offsets, and a step's group is `step >> group_shift`.
-  bool has_plain_scales;
+  bool has_plain_groups;  // A step's group is `step >> group_shift`.
+  bool has_plain_scales;  // And the scales and any offsets are float16, with no factors.
 };
 
 }  // namespace opkiln::quant::OPKILN_SIMD

@@ -88,10 +88,12 @@ PackedMatrix::PackedMatrix(const PackedWeight& weight)
       stored(weight) {
   has_offsets = weight.offsets != nullptr || weight.zeros != nullptr;
   permutation = weight.permutation;
+  if (weight.levels != nullptr) zero_point = table.fill(weight.levels);
   while (int64_t{1} << group_shift < steps_per_group) ++group_shift;
   // With groups of 16, the last step may be only padding, and have no group.
-  has_plain_scales = (steps_per_group == int64_t{1} << group_shift || weight.groups == 1) &&
-                     (steps() - 1) >> group_shift < weight.groups &&
+  has_plain_groups = (steps_per_group == int64_t{1} << group_shift || weight.groups == 1) &&
+                     (steps() - 1) >> group_shift < weight.groups;
+  has_plain_scales = has_plain_groups && weight.super_scales == nullptr &&
                      weight.scale_dtype == DType::kFloat16 &&
                      (weight.offsets == nullptr || weight.offset_dtype == DType::kFloat16);
 }
@@ -116,8 +118,12 @@ void PackedMatrix::load(int64_t row_tile, int64_t index, Chunk& chunk) const {
     }
   } else {
     const SuperFactors factors(weight, row_tile, index, step_shift);
-    groups.read(static_cast<const int8_t*>(weight.scales), index, steps,
-                factors.assign_times(0, chunk.scales));
+    const auto scale = factors.assign_times(0, chunk.scales);
+    if (weight.scale_dtype == DType::kInt8) {
+      groups.read(static_cast<const int8_t*>(weight.scales), index, steps, scale);
+    } else {
+      groups.read(static_cast<const Float16*>(weight.scales), index, steps, scale);
+    }
     if (weight.offsets != nullptr) {
       groups.read(static_cast<const int8_t*>(weight.offsets), index, steps,
                   factors.assign_times(1, chunk.offsets));

@@ -18,8 +18,8 @@ struct Upcoming {
   uintptr_t operator()(int line) const { return origin + distances[line]; }
 };
 
-// Dots<Bits, Steps>(x).multiply(tile, upcoming, dots) gives the dot products of a tile's steps, and
-// prefetches `Bits` upcoming lines at an even pace.
+// Dots<Bits, Steps>(x, table).multiply(tile, upcoming, dots) gives the dot products of a tile's
+// steps, and prefetches `Bits` upcoming lines at an even pace.
 template <int Bits, class Form, template <int, int> class Dots, class Step>
 __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const Streams& streams,
                                              const Step* x, float* sums) {
@@ -44,7 +44,7 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
 
   F32 totals[kMostStreams][kTileVectors] = {};
   for (int64_t index = 0; index < tiles; ++index, x += Form::kSteps) {
-    const Dots<Bits, Form::kSteps> token(x);
+    const Dots<Bits, Form::kSteps> token(x, weights.table);
     const uint32_t* tile = first + index * Bits * kTileRows;
     const auto origin = reinterpret_cast<uintptr_t>(tile);
     cpu::keep_in_memory(distances);  // Or the compiler would copy them all to the stack.
@@ -67,26 +67,47 @@ __attribute__((flatten)) void multiply_token(const PackedMatrix& weights, const 
   }
 }
 
+inline bool is_like_gguf(const PackedMatrix& weights) {
+  const PackedWeight& stored = weights.stored;
+  return stored.scale_dtype == DType::kInt8 && stored.super_dtype == DType::kFloat16 &&
+         stored.zeros == nullptr && stored.groups == weights.steps();
+}
+
 template <template <int, int> class Dots, class Step>
 TokenKernel<Step>* token_kernel(const PackedMatrix& weights) {
-  const PackedWeight& stored = weights.stored;
   if (weights.has_plain_scales && weights.step_shift == 0) {
-    return visit_bits(weights.bits,
-                      [](auto bits) { return &multiply_token<bits(), PlainScales, Dots, Step>; });
+    return visit_bits(weights.bits, [](auto bits) {
+      return &multiply_token<bits(), PlainScales<Float16>, Dots, Step>;
+    });
   }
-  const bool is_like_gguf = stored.super_scales != nullptr &&
-                            stored.super_dtype == DType::kFloat16 && stored.zeros == nullptr &&
-                            stored.groups == weights.steps();
-  if (!is_like_gguf) return nullptr;
+  if (!is_like_gguf(weights)) return nullptr;
   // Only the widths and groups that GGUF has, which bounds the build's size.
   const int bits = weights.bits;
-  const int group = stored.group_size;
+  const int group = weights.stored.group_size;
   if (group == 16 && bits == 2) return &multiply_token<2, SuperScales<2>, Dots, Step>;
   if (group == 16 && bits == 3) return &multiply_token<3, SuperScales<2>, Dots, Step>;
   if (group == 32 && bits == 4) return &multiply_token<4, SuperScales<1>, Dots, Step>;
   if (group == 32 && bits == 5) return &multiply_token<5, SuperScales<1>, Dots, Step>;
   if (group == 16 && bits == 6) return &multiply_token<6, SuperScales<2>, Dots, Step>;
   return nullptr;
+}
+
+// The same for weights with a table, in the forms that imports have.
+template <template <int, int> class Dots, class Step>
+TokenKernel<Step>* table_token_kernel(const PackedMatrix& weights) {
+  const PackedWeight& stored = weights.stored;
+  const bool has_only_scales = weights.has_plain_groups && !weights.has_offsets;
+  if (weights.step_shift != 0) {
+    const bool is_like_nvfp4 =
+        has_only_scales && stored.scale_dtype == DType::kFloat16 &&
+        (stored.super_scales == nullptr || stored.super_dtype == DType::kFloat32);
+    return is_like_nvfp4 ? &multiply_token<4, HalfTileScales, Dots, Step> : nullptr;
+  }
+  if (weights.has_plain_scales) return &multiply_token<4, PlainScales<Float16>, Dots, Step>;
+  if (has_only_scales && stored.scale_dtype == DType::kFloat32) {
+    return &multiply_token<4, PlainScales<float>, Dots, Step>;
+  }
+  return is_like_gguf(weights) ? &multiply_token<4, SuperScales<1>, Dots, Step> : nullptr;
 }
 
 }  // namespace opkiln::quant::OPKILN_SIMD

@@ -24,14 +24,15 @@ OPKILN_ALWAYS_INLINE F32 load_group(const T* values, int v) {
 // A form of weight has a Cursor for each stream, which moves along its row of tiles, and adds the
 // dot products of a tile's kSteps steps to that stream's totals.
 
-// Float16 scales, with any float16 offsets and any zero points, in groups of 2^n tiles.
+// Scales with any float16 offsets and any zero points, in groups of 2^n tiles.
+template <class Scale>
 class PlainScales {
  public:
   static constexpr int kSteps = 1;
   using Cursor = int64_t;
 
   PlainScales(const PackedMatrix& weights, const Streams& streams)
-      : scales_(static_cast<const Float16*>(weights.stored.scales)),
+      : scales_(static_cast<const Scale*>(weights.stored.scales)),
         offsets_(static_cast<const Float16*>(weights.stored.offsets)),
         zeros_(weights.stored.zeros),
         zero_point_(static_cast<float>(weights.zero_point)),
@@ -70,7 +71,7 @@ class PlainScales {
   }
 
  private:
-  const Float16* scales_;
+  const Scale* scales_;
   const Float16* offsets_;
   const uint8_t* zeros_;
   float zero_point_;
@@ -78,6 +79,54 @@ class PlainScales {
   int group_shift_;
   int64_t first_;
   int64_t spacing_;
+};
+
+// NVFP4: float16 scales in groups of 16, under any float32 factors.
+class HalfTileScales {
+ public:
+  static constexpr int kSteps = 2;
+  struct Cursor {
+    const Float16* scales;
+    int64_t factor;
+  };
+
+  HalfTileScales(const PackedMatrix& weights, const Streams& streams)
+      : factors_(static_cast<const float*>(weights.stored.super_scales)) {
+    const int64_t groups = int64_t{weights.stored.groups} * kTileRows;
+    const int64_t factors = int64_t{weights.stored.super_groups} * kTileRows;
+    first_ = {static_cast<const Float16*>(weights.stored.scales) + streams.first * groups,
+              streams.first * factors};
+    group_spacing_ = streams.spacing * groups;
+    factor_spacing_ = streams.spacing * factors;
+  }
+
+  Cursor first_cursor(int64_t tile) const {
+    constexpr int64_t kTiles = kSuperGroupSize / kTileColumns;
+    return {first_.scales + tile * kSteps * kTileRows, first_.factor + tile / kTiles * kTileRows};
+  }
+  OPKILN_ALWAYS_INLINE void next_stream(Cursor& at) const {
+    at = {at.scales + group_spacing_, at.factor + factor_spacing_};
+    OPKILN_HIDE_VALUES(at.scales, at.factor);
+  }
+
+  template <class Step>
+  OPKILN_ALWAYS_INLINE void add(Cursor at, const F32 (&dots)[kSteps][kTileVectors], const Step* x,
+                                F32* totals) const {
+    OPKILN_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      F32 factor = simd::splat(x->scale);
+      if (factors_ != nullptr) factor *= load_group(factors_ + at.factor, v);
+      const F32 second = simd::load(at.scales + kTileRows + v * kLanes);
+      totals[v] = simd::fma(dots[0][v], load_group(at.scales, v) * factor, totals[v]);
+      totals[v] = simd::fma(dots[1][v], second * factor, totals[v]);
+    }
+  }
+
+ private:
+  const float* factors_;
+  Cursor first_;
+  int64_t group_spacing_;
+  int64_t factor_spacing_;
 };
 
 // GGUF's K types: int8 scales and any offsets for each step, under float16 factors.

@@ -8,11 +8,11 @@
 #define OPKILN_PACKED_WEIGHT_PARAMETERS                                                          \
   device const uint *codes, device const void *scales, device const void *offsets,               \
       device const void *super_scales, device const uchar *zeros, device const int *permutation, \
-      constant ulong &weight_dtypes, constant int2 &weight_shape, constant int2 &bits_and_group, \
-      constant int &zero_point
-#define OPKILN_PACKED_WEIGHT                                                                    \
-  opkiln::PackedWeight(codes, scales, offsets, super_scales, zeros, permutation, weight_dtypes, \
-                       weight_shape, bits_and_group, zero_point)
+      device const float *levels, constant ulong &weight_dtypes, constant int2 &weight_shape,    \
+      constant int2 &bits_and_group, constant int &zero_point
+#define OPKILN_PACKED_WEIGHT                                                             \
+  opkiln::PackedWeight(codes, scales, offsets, super_scales, zeros, permutation, levels, \
+                       weight_dtypes, weight_shape, bits_and_group, zero_point)
 
 namespace opkiln {
 
@@ -57,8 +57,10 @@ struct PackedWeight {
   Floats super_scales;
   device const uchar* zeros;
   device const int* permutation;
+  device const float* levels;
   bool has_zeros;
   bool has_permutation;
+  bool has_levels;
   int rows;
   int columns;
   int bits;
@@ -69,15 +71,18 @@ struct PackedWeight {
 
   PackedWeight(device const uint* codes, device const void* scales, device const void* offsets,
                device const void* super_scales, device const uchar* zeros,
-               device const int* permutation, ulong dtypes, int2 shape, int2 format, int zero_point)
+               device const int* permutation, device const float* levels, ulong dtypes, int2 shape,
+               int2 format, int zero_point)
       : codes(codes),
         scales{scales, dtype_at(dtypes, 0)},
         offsets{offsets, dtype_at(dtypes, 1)},
         super_scales{super_scales, dtype_at(dtypes, 2)},
         zeros(zeros),
         permutation(permutation),
+        levels(levels),
         has_zeros(dtype_at(dtypes, 3) != DType::kOther),
         has_permutation(dtype_at(dtypes, 4) != DType::kOther),
+        has_levels(dtype_at(dtypes, 5) != DType::kOther),
         rows(shape.x),
         columns(shape.y),
         bits(format.x),
@@ -98,14 +103,20 @@ struct PackedWeight {
     return place >= 0 && place < columns ? place : -1;
   }
 
+  float4 look_up(uint4 four) const {
+    return float4(levels[four[0]], levels[four[1]], levels[four[2]], levels[four[3]]);
+  }
+
   // `factor` is 0 for the scales and 1 for the offsets.
   float4 four_steps(Floats steps, int factor, long at, int row, int column) const {
     if (!super_scales.exists()) return steps.four(at);
     const int row_supers = (columns + kSuperGroupSize - 1) / kSuperGroupSize;
     const long super = static_cast<long>(row / kTileRows) * row_supers + column / kSuperGroupSize;
     const long line = offsets.exists() ? 2 * super + factor : super;
+    const float4 factors = super_scales.four(line * kTileRows + row % kTileRows);
+    if (steps.dtype == DType::kFloat16) return steps.four(at) * factors;
     const char4 small = char4(static_cast<device const packed_char4*>(steps.data)[at / 4]);
-    return float4(small) * super_scales.four(line * kTileRows + row % kTileRows);
+    return float4(small) * factors;
   }
 
   // `row` is a multiple of 4.
@@ -131,9 +142,9 @@ struct PackedWeight {
       const int p = column % kTileColumns / 8 + i / 2;
       const uint first = code_pair<uint>(lines, bits, i % 2 * 2, p);
       const uint second = code_pair<uint>(lines, bits, i % 2 * 2 + 1, p);
-      const uint4 levels = uint4(first & 0xffffU, first >> 16, second & 0xffffU, second >> 16);
-      result.fours[i] = fma(float4(four.scale[row % 4]), float4(levels) - four.zero[row % 4],
-                            float4(four.offset[row % 4]));
+      const uint4 read = uint4(first & 0xffffU, first >> 16, second & 0xffffU, second >> 16);
+      const float4 centred = has_levels ? look_up(read) : float4(read) - four.zero[row % 4];
+      result.fours[i] = fma(float4(four.scale[row % 4]), centred, float4(four.offset[row % 4]));
     }
     return result;
   }

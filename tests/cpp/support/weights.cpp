@@ -16,6 +16,15 @@ Arguments format_of(int64_t rows, int64_t columns, int64_t bits, int64_t group_s
 
 }  // namespace
 
+Tensor random_levels(Random& random) {
+  const int64_t most = pick(random, {int64_t{12}, int64_t{127}, int64_t{1} << 24});
+  std::vector<double> levels(16);
+  for (double& level : levels) level = static_cast<double>(between(random, -most, most));
+  levels[random() % 16] = 1;
+  for (double& level : levels) level *= 7.7 / static_cast<double>(most);
+  return Tensor::of(DType::kFloat32, {16}, levels);
+}
+
 Arguments random_weight(Random& random, int64_t rows, int64_t columns, int64_t bits) {
   const bool has_super_scales = random() % 5 == 0;
   const int64_t group_size = has_super_scales ? pick(random, {16, 32, 128})
@@ -41,8 +50,12 @@ Arguments random_weight(Random& random, int64_t rows, int64_t columns, int64_t b
     add("scales", any_float(random), per_group, 1 / levels);
     if (has_offsets) add("offsets", any_float(random), per_group, 1);
   }
-  if (random() % 5 == 0) add("zeros", DType::kUInt8, per_group, levels);
-  if (random() % 5 == 0) weight["zero_point"] = between(random, 0, (1 << bits) - 1);
+  if (bits == 4 && random() % 2 == 0) {
+    weight.emplace("levels", random_levels(random));
+  } else {
+    if (random() % 5 == 0) add("zeros", DType::kUInt8, per_group, levels);
+    if (random() % 5 == 0) weight["zero_point"] = between(random, 0, (1 << bits) - 1);
+  }
   if (random() % 5 == 0) {
     std::vector<double> order(columns);
     std::iota(order.begin(), order.end(), 0);

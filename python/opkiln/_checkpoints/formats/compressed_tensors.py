@@ -1,4 +1,4 @@
-"""compressed-tensors' integer formats, as llm-compressor writes them."""
+"""compressed-tensors' integer and FP4 formats, as llm-compressor writes them."""
 
 import re
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 
 from opkiln._base.checks import FLOATS, MAX_FEATURES, check_integer
 from opkiln._checkpoints.contents import Layer, Packed, import_each
+from opkiln._checkpoints.formats import fp4
 from opkiln._checkpoints.formats.packing import (
     WORDS,
     pack_groups,
@@ -17,12 +18,19 @@ from opkiln._checkpoints.formats.packing import (
 )
 from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._checkpoints.shards import Shards
-from opkiln._quant.weight import ceil_div
+from opkiln._quant.weight import PackedWeight, ceil_div
 
-_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_FORMATS = (
+    *("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
 _INTEGERS = (torch.int32, torch.int64)
 # Calibration of activations and of the KV cache. The kernels find each input's scale as they run.
-_CALIBRATED = re.compile(r"\.((input|output)_(scale|zero_point)|[qkv]_(scale|zero_point))$")
+_CALIBRATED = re.compile(r"\.(input|output|[qkv])_(scale|global_scale|zero_point)$")
+ACTIVATIONS_REMEDY = (
+    "which opkiln can't apply. To run these weights with its own activations instead, pass "
+    '--activations int8 or float (activations="int8" in Python)'
+)
 
 
 class _Scheme(NamedTuple):
@@ -33,13 +41,20 @@ class _Scheme(NamedTuple):
     symmetric: bool
     is_reordered: bool
     activations: str
+    is_fp4: bool
 
     @classmethod
     def of(cls, group: Settings) -> "_Scheme":
         weights = group.section("weights")
-        weights.choice("type", ("int",), "int")
-        strategy = weights.choice("strategy", ("group", "channel", "tensor"))
-        size = weights.get("group_size", int) if strategy == "group" else MAX_FEATURES
+        is_fp4 = weights.choice("type", ("int", "float"), "int") == "float"
+        if is_fp4:
+            weights.choice("num_bits", (4,))
+            weights.choice("symmetric", (True,), True)
+            strategy = weights.choice("strategy", ("group", "tensor_group"))
+            size = weights.choice("group_size", (fp4.NV_GROUP_SIZE, fp4.MX_GROUP_SIZE))
+        else:
+            strategy = weights.choice("strategy", ("group", "channel", "tensor"))
+            size = weights.get("group_size", int) if strategy == "group" else MAX_FEATURES
         if size <= 0:
             raise group.error(f"group_size must be positive, got {size}")
         return cls(
@@ -50,15 +65,13 @@ class _Scheme(NamedTuple):
             weights.get("symmetric", bool, True),
             str(weights.raw("actorder")).lower() in ("group", "dynamic", "true"),
             "int8" if "input_activations" in group else "float",
+            is_fp4,
         )
 
 
 def check_activations(shards: Shards, settings: Settings) -> None:
     """Refuses any rounding of activations but the kernels' own: inputs to 8 bits, as they come."""
-    remedy = (
-        "which opkiln can't apply. To run these weights with its own activations instead, pass "
-        '--activations int8 or float (activations="int8" in Python)'
-    )
+    remedy = ACTIVATIONS_REMEDY
     if settings.raw("kv_cache_scheme"):
         raise settings.error(f"kv_cache_scheme rounds keys and values, {remedy}")
     for name, group in _groups(settings).items():
@@ -76,6 +89,15 @@ def check_activations(shards: Shards, settings: Settings) -> None:
         raise CheckpointError(shards.tensors[name].path, f"it holds {name}, {remedy}")
 
 
+def drop_activation_scales(shards: Shards) -> None:
+    shards.tensors = {key: it for key, it in shards.tensors.items() if not _CALIBRATED.search(key)}
+
+
+def take_global_scale(shards: Shards, key: str) -> torch.Tensor:
+    is_scalar = key in shards.tensors and not shards.tensors[key].shape
+    return shards.take(key, FLOATS, () if is_scalar else (1,)).read().float()
+
+
 def _groups(settings: Settings) -> dict[str, Settings]:
     sections = settings.section("config_groups")
     return {name: sections.section(name) for name in sections.values}
@@ -87,10 +109,12 @@ def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
     settings.section("sparsity_config").choice("format", ("dense",), "dense")
     settings.refuse("transform_config")
     schemes = [_Scheme.of(group) for group in _groups(settings).values() if "weights" in group]
-    shards.tensors = {key: it for key, it in shards.tensors.items() if not _CALIBRATED.search(key)}
+    drop_activation_scales(shards)
 
     def read(name: str) -> Packed:
         scheme = _scheme_for(name, schemes)
+        if scheme.is_fp4:
+            return Packed(_take_fp4(shards, name, scheme), scheme.activations)
         bits, is_packed = scheme.bits, f"{name}.weight_packed" in shards.tensors
         if is_packed:
             sizes = shards.take(f"{name}.weight_shape", _INTEGERS, (2,)).read().tolist()
@@ -126,6 +150,18 @@ def read_layers(shards: Shards, settings: Settings) -> dict[str, Layer]:
 
     names = shards.layers_with(".weight_scale") + shards.layers_with(".weight_packed")
     return import_each(shards.path, list(dict.fromkeys(names)), read)
+
+
+def _take_fp4(shards: Shards, name: str, scheme: _Scheme) -> PackedWeight:
+    pairs = shards.take(f"{name}.weight_packed", (torch.uint8,), (None, None))
+    count, rest = divmod(2 * pairs.shape[1], scheme.group_size)
+    if rest or f"{name}.weight_g_idx" in shards.tensors:
+        raise ValueError(f"its columns must be whole groups of {scheme.group_size}, in order")
+    key, shape = f"{name}.weight_scale", (pairs.shape[0], count)
+    if scheme.group_size == fp4.MX_GROUP_SIZE:
+        return fp4.pack_mxfp4(pairs.read, shards.take(key, (torch.uint8,), shape).read())
+    divisor = take_global_scale(shards, f"{name}.weight_global_scale")
+    return fp4.pack_nvfp4(pairs.read, shards.take_float8(key, shape).read(), 1 / divisor)
 
 
 def _scheme_for(name: str, schemes: list[_Scheme]) -> _Scheme:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from opkiln._base import checks
+from opkiln._checkpoints.formats.fp4 import mx_scales
 from opkiln._ops import ops
+from opkiln._quant.levels import as_tensor, check_levels
 from opkiln._quant.weight import PackedWeight, tile_groups
 
 Tensor = torch.Tensor
@@ -98,10 +100,23 @@ def _q6_k(blocks: Tensor) -> _Decoded:
     return _Decoded(_fields(low, 4, 64) | _fields(high, 2, 32) << 4, steps, None, _halves(factor))
 
 
+def _iq4_xs(blocks: Tensor) -> _Decoded:
+    factor, steps_high, steps_low, codes = blocks.split([2, 2, 4, 128], dim=-1)
+    steps = (_fields(steps_low, 4, 1) | _fields(steps_high, 2, 1) << 4) - 32
+    return _Decoded(_fields(codes, 4, 16), steps, None, _halves(factor))
+
+
+def _mxfp4(blocks: Tensor) -> _Decoded:
+    exponent, pairs = blocks.split([1, 16], dim=-1)
+    codes = _fields(pairs, 4, 16)
+    return _Decoded(codes, mx_scales(exponent, codes))
+
+
 class BlockType(NamedTuple):
     decode: Callable[[Tensor], _Decoded]
     bits: int
     group_size: int = 32
+    levels: str | None = None
 
     def pack(self, blocks: Tensor) -> PackedWeight:
         codes, scales, offsets, super_scales = self.decode(blocks)
@@ -122,6 +137,7 @@ class BlockType(NamedTuple):
             in_features=codes[0].numel(),
             bits=self.bits,
             group_size=self.group_size,
+            levels=as_tensor(check_levels(self.levels)),
         )
         if offsets is None:
             return weight
@@ -139,4 +155,7 @@ BLOCK_TYPES = {
     "Q4_K": BlockType(_q4_k, 4),
     "Q5_K": BlockType(_q5_k, 5),
     "Q6_K": BlockType(_q6_k, 6, 16),
+    "IQ4_NL": BlockType(_q4_0, 4, levels="iq4"),
+    "IQ4_XS": BlockType(_iq4_xs, 4, levels="iq4"),
+    "MXFP4": BlockType(_mxfp4, 4, levels="fp4"),
 }

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import gguf
 import torch
 
+from opkiln._checkpoints.formats.fp4 import with_float16_scales
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
 from opkiln._checkpoints.names import numbered_parts
 from opkiln._checkpoints.settings import CheckpointError, Settings
@@ -21,8 +22,8 @@ from opkiln._quant.weight import PackedWeight, join_rows, quantize_rows, row_blo
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The gguf package decodes these, and no packed weight holds their values exactly.
 REENCODED_TYPES = (
-    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
-    *("TQ1_0", "TQ2_0", "MXFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("TQ1_0", "TQ2_0"),
 )
 
 # Real files have under 100 keys, 2,000 tensors and a million merges.
@@ -102,7 +103,8 @@ class GgufTensor:
         _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type_name]]
         pack = BLOCK_TYPES[self.type_name].pack
         blocks = row_blocks(*self.shape)
-        return join_rows([pack(self._bytes(rows).unflatten(1, (-1, size))) for rows in blocks])
+        parts = [pack(self._bytes(rows).unflatten(1, (-1, size))) for rows in blocks]
+        return with_float16_scales(join_rows(parts))
 
     def _dequantize(self, rows: slice) -> torch.Tensor:
         kind = gguf.GGMLQuantizationType[self.type_name]

@@ -20,7 +20,8 @@ from opkiln._quant.layers import QuantizedLinear
 from opkiln._quant.weight import FORMAT_FIELDS, LAYOUT_VERSION, TENSOR_FIELDS, PackedWeight
 
 METHOD = "opkiln"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSION_WITHOUT_LEVELS = 1  # An opkiln that knows no levels still opens such a model.
 
 
 def describe(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
@@ -57,9 +58,10 @@ def describe(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any] 
         tensor = tensor.detach().contiguous()
         tensors[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
+    has_levels = any(name.rpartition(".")[2] == "levels" and "packed." in name for name in tensors)
     return tensors, {
         "quant_method": METHOD,
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if has_levels else _VERSION_WITHOUT_LEVELS,
         "activations": usual,
         "layer_activations": {name: mode for name, mode in modes.items() if mode != usual},
         "tied_layers": tied,
@@ -68,9 +70,9 @@ def describe(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, Any] 
 
 def check_version(settings: Settings) -> None:
     version = settings.get("format_version", int)
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise settings.error(
-            f"format_version is {version}, but this opkiln reads version {FORMAT_VERSION}"
+            f"format_version is {version}, but this opkiln reads 1 to {FORMAT_VERSION}"
             + ("; upgrade opkiln" if version > FORMAT_VERSION else "")
         )
 
@@ -113,6 +115,8 @@ def take_weight(shards: Shards, prefix: str) -> PackedWeight:
         raise ValueError(
             f"its layout is version {numbers['layout']}, but this opkiln reads {LAYOUT_VERSION}"
         )
+    if present >> len(TENSOR_FIELDS):
+        raise ValueError("it has tensors that this opkiln doesn't know; upgrade opkiln")
     tensors: dict[str, Any] = {}
     for bit, field in enumerate(TENSOR_FIELDS):
         if present >> bit & 1:
@@ -120,11 +124,11 @@ def take_weight(shards: Shards, prefix: str) -> PackedWeight:
                 raise ValueError(f"{prefix}{field} is missing")
             tensors[field] = shards.tensors.pop(prefix + field).read()
     weight = PackedWeight(**tensors, **numbers)
+    if 1 <= weight.bits <= 8 and weight.zero_point == 2 ** (weight.bits - 1):
+        weight = dataclasses.replace(weight, zero_point=None)
     try:
         # The op checks every shape, dtype and range, so a fault shows now rather than mid-answer.
         linear(torch.empty(0, max(weight.in_features, 0)), weight)
     except RuntimeError as error:
         raise ValueError(str(error)) from None
-    if weight.zero_point == 2 ** (weight.bits - 1):
-        return dataclasses.replace(weight, zero_point=None)
     return weight

@@ -1,11 +1,12 @@
 """Option types and options that several commands have."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from opkiln._base.limits import ACTIVATIONS, MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
+from opkiln._base.limits import ACTIVATIONS, LEVELS, MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
 
 MODEL_HELP = "a folder, a .gguf file or a hub id, in float or quantized"
 
@@ -43,6 +44,17 @@ def _group_size(text: str) -> int | None:
     return int(text)
 
 
+def _levels(text: str) -> str | list[float]:
+    if text.lower() in LEVELS:
+        return text.lower()
+    with contextlib.suppress(ValueError):
+        if len(numbers := [float(word) for word in text.split(",")]) == 16:
+            return numbers
+    raise argparse.ArgumentTypeError(
+        f"expected {', '.join(LEVELS)} or 16 numbers with commas between them, got {text!r}"
+    )
+
+
 def _rule(text: str) -> tuple[str, dict[str, Any] | None]:
     pattern, _, words = (part.strip() for part in text.partition("="))
     if pattern and words.lower() == "float":
@@ -53,6 +65,8 @@ def _rule(text: str) -> tuple[str, dict[str, Any] | None]:
             settings["bits"] = int(word)
         elif word in ("symmetric", "asymmetric"):
             settings["symmetric"] = word == "symmetric"
+        elif pattern and word in LEVELS:
+            settings["levels"] = word
         elif word.startswith("group="):
             settings["group_size"] = _group_size(word.removeprefix("group="))
         elif word.startswith("activations="):
@@ -77,6 +91,11 @@ def add_scheme_options(
     group.add_argument("--activations", choices=ACTIVATIONS, help="default: int8")
     group.add_argument(
         "--asymmetric", dest="symmetric", action="store_false", help="give each group an offset"
+    )
+    group.add_argument(
+        "--levels",
+        type=_levels,
+        help=f"a table for 4 bits: {', '.join(LEVELS)}, or 16 numbers as --levels=-1,-0.7,...",
     )
     if has_layers:
         group.add_argument(

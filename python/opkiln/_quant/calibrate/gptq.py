@@ -5,6 +5,7 @@ A group is rounded with each of several scales, compensation included, and each 
 
 import torch
 
+from opkiln._quant.calibrate.grid import Grid, grid_of, unit_scales
 from opkiln._quant.calibrate.hessian import factor
 from opkiln._quant.rules import Scheme
 from opkiln._quant.weight import PackedWeight, join_rows, pack_weight
@@ -55,25 +56,27 @@ class Solver:
         wanted = (w[:, self._order] * self._smoothing).T.contiguous()
         errors, codes = torch.empty_like(wanted), torch.empty_like(wanted)
         scales, offsets, first = [], [], 0
+        grid = grid_of(scheme, w.device)
         for size in self._sizes:
             group = slice(first, first + size)
             x = wanted[group].addmm(self._feedback[:first, group].T, errors[:first])
             tried = _candidates(x, scheme, dtype)
             if size > _LONGEST_TRIAL:
-                tried = _best_without_compensation(x, self._costs[group], *tried, scheme.bits)
+                tried = _best_without_compensation(x, self._costs[group], *tried, grid)
             codes[group], scale, offset = self._round_group(wanted[group], x, group, *tried, scheme)
             errors[group] = wanted[group] - (codes[group] * scale + offset)
             scales.append(scale)
             offsets.append(offset)
             first += size
         back = self._group_order.argsort()
-        unsigned = codes.add_(2 ** (scheme.bits - 1)).to(torch.uint8)
+        unsigned = grid.codes(codes)
         return pack_weight(
             unsigned[self._order.argsort()].T.contiguous(),
             torch.stack(scales, dim=1)[:, back].to(dtype),
             torch.stack(offsets, dim=1)[:, back].to(dtype) if _has_offsets(scheme) else None,
             scheme.bits,
             self._group_size,
+            scheme.levels,
         )
 
     def _round_group(
@@ -85,11 +88,11 @@ class Solver:
         offsets: torch.Tensor,
         scheme: Scheme,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The signed codes ``[columns, rows]``, and each row's scale and offset.
+        """The levels ``[columns, rows]``, and each row's scale and offset.
 
         ``x`` is ``wanted`` with the feedback of earlier groups. ``scales`` is ``[trials, rows]``.
         """
-        half, has_offsets = 2 ** (scheme.bits - 1), _has_offsets(scheme)
+        grid, has_offsets = grid_of(scheme, x.device), _has_offsets(scheme)
         feedback = self._feedback[group, group].T.contiguous()
         inverses = scales.reciprocal().nan_to_num_(0, 0, 0)
         errors = x.new_empty(len(x), *scales.shape)
@@ -97,7 +100,7 @@ class Solver:
         for k, cost in enumerate(self._costs[group].unbind()):
             value = (feedback[k, :k] @ errors[:k].flatten(1)).view_as(scales).add_(x[k])
             steps = (value - offsets if has_offsets else value) * inverses
-            rounded = steps.round_().clamp_(-half, half - 1).mul_(scales)
+            rounded = grid.round_(steps).mul_(scales)
             if has_offsets:
                 rounded += offsets
             torch.sub(wanted[k], rounded, out=errors[k])
@@ -105,7 +108,7 @@ class Solver:
         best = losses.argmin(dim=0, keepdim=True)
         scale, offset, inverse = (it.gather(0, best)[0] for it in (scales, offsets, inverses))
         error = errors.gather(1, best.expand(len(x), 1, -1))[:, 0]
-        return ((wanted - error - offset) * inverse).round_().clamp_(-half, half - 1), scale, offset
+        return grid.round_((wanted - error - offset) * inverse), scale, offset
 
 
 def _has_offsets(scheme: Scheme) -> bool:
@@ -120,7 +123,10 @@ def _candidates(
     spans = torch.linspace(*_SPANS.get(scheme.bits, _WIDE_SPAN), _CANDIDATES, device=x.device)
     low, high = x.amin(dim=0), x.amax(dim=0)
     peak = torch.where(high > -low, high, low)
-    if not _has_offsets(scheme):  # The peak gets the one code that has no opposite.
+    if scheme.levels is not None:
+        scales = unit_scales(scheme.levels, _CANDIDATES).to(x.device)[:, None] * peak
+        offsets = torch.zeros_like(scales)
+    elif not _has_offsets(scheme):  # The peak gets the one code that has no opposite.
         scales = spans[:, None] * peak / -half
         offsets = torch.zeros_like(scales)
     else:
@@ -134,11 +140,11 @@ def _candidates(
 
 
 def _best_without_compensation(
-    x: torch.Tensor, costs: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, bits: int
+    x: torch.Tensor, costs: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, grid: Grid
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    half, losses = 2 ** (bits - 1), []
+    losses = []
     for scale, offset in zip(scales, offsets, strict=True):
-        codes = ((x - offset) / scale).nan_to_num_(0, 0, 0).round_().clamp_(-half, half - 1)
+        codes = grid.round_(((x - offset) / scale).nan_to_num_(0, 0, 0))
         losses.append(costs @ (codes * scale + offset - x).square_())
     best = torch.stack(losses).argmin(dim=0, keepdim=True)
     return scales.gather(0, best), offsets.gather(0, best)

@@ -52,8 +52,7 @@ class Layer:
             module._hold(store)
 
     def round_plainly(self, scheme: Scheme) -> None:
-        settings = (scheme.bits, scheme.group_size, scheme.symmetric)
-        self.hold(quantize_rows(self.read, self.weight.shape, *settings))
+        self.hold(quantize_rows(self.read, self.weight.shape, *scheme.rounding))
 
     def scale_rows(self, factors: torch.Tensor) -> None:
         weight, tiled = self.weight, tile_groups(factors[:, None])

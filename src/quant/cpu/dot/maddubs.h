@@ -47,7 +47,8 @@ struct MaddubsDot {
     return quads < kQuads ? index : index / 2 + index % 2 * 4;
   }
 
-  static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int plane, int index) {
+  static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int plane, int index,
+                                       const LevelTable& /*table*/) {
     return unpack_quad<Bits / kPlanes>(words + plane * 4 * kTileRows, index);
   }
   static OPKILN_ALWAYS_INLINE U32 arranged(const U32* operands, int index) {

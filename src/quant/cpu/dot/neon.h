@@ -49,7 +49,8 @@ struct NeonDot {
 
   static constexpr int quad_of(int index, int /*quads*/) { return index; }
 
-  static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int /*plane*/, int index) {
+  static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int /*plane*/, int index,
+                                       const LevelTable& /*table*/) {
     if constexpr (Bits == 3 || Bits == 4) {
       // Arm shifts single bytes, so the high nibbles need no mask.
       const uint8x16_t line = vreinterpretq_u8_u32(nibble_line<Bits>(words, index % 4));

@@ -42,7 +42,8 @@ struct VnniDot {
 
   static constexpr int quad_of(int index, int /*quads*/) { return index; }
 
-  static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int /*plane*/, int index) {
+  static OPKILN_ALWAYS_INLINE U32 quad(const uint32_t* words, int /*plane*/, int index,
+                                       const LevelTable& /*table*/) {
     return unpack_quad<Bits>(words, index);
   }
   static OPKILN_ALWAYS_INLINE U32 arranged(const U32* operands, int index) {
