@@ -18,6 +18,7 @@ import opkiln
 from opkiln._base.shapes import SHAPES
 from opkiln._bench.model_worker import Engine, transformers_engine
 from opkiln._graph.executor import as_cuda_graph
+from opkiln._models.caches import Pool
 from opkiln._models.decoder import Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
@@ -25,7 +26,6 @@ from opkiln._models.shapes import named_config, random_model
 from opkiln._text.generation import Generation, Request
 from opkiln._text.model import TextModel
 from opkiln._text.penalties import Penalties
-from opkiln._text.prefix_cache import PrefixCache
 
 ROUNDS = 3
 # Rounding to bfloat16 in other places adds up over the layers.
@@ -68,7 +68,7 @@ class WithOtherLayers(FusedDecoder):
 
     def _run(self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache) -> Any:
         def step(ids: torch.Tensor) -> list[torch.Tensor]:
-            return [self.transformer(*ids.split([len(tokens), 1, len(rows) or 1]), *cache.tensors)]
+            return [self.forward(*ids.split([len(tokens), 1, len(rows) or 1]), *cache.tensors)]
 
         ids = torch.tensor([*tokens, position, *(rows or [0])])
         if len(tokens) > 1:
@@ -79,14 +79,17 @@ class WithOtherLayers(FusedDecoder):
 
 
 def engine_of(decoder: FusedDecoder, expected: torch.Tensor) -> Engine:
-    cache = PrefixCache(decoder)
-    found = cache.logits_after(list(range(len(expected))))[0][0]
+    pool, first = Pool(decoder), list(range(len(expected)))
+    found = pool.logits_after(pool.open(first), first)[0]
     if not (difference := (found - expected[-1]).norm() / found.norm()) < MOST_DIFFERENCE:
         raise SystemExit(f"the logits differ from opkiln's by {difference:.0%}")
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
         done = Generation(prompt)
-        list(Request(TextModel("", decoder, None, [], [], Penalties()), count).answer(done, cache))
+        request = Request(TextModel("", decoder, None, [], [], Penalties()), count)
+        sequence = pool.open(prompt)
+        list(request.answer(done, lambda text: pool.logits_after(sequence, text)))
+        pool.close(sequence)
         return done.tokens, done.prefill_seconds, done.decode_seconds
 
     return generate

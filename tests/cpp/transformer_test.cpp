@@ -159,8 +159,63 @@ TEST(Attention, APositionPastTheCacheIsAnError) {
   Arguments arguments = attention_at(random, 14, 2, 0);
   for (const double position : {15.0, -1.0, 0x1p62}) {
     arguments.insert_or_assign("position", Tensor::full(DType::kInt64, {1}, position));
-    EXPECT_CONTAINS(run("opkiln::_attention", arguments).error, "don't fit the context of 16");
+    EXPECT_CONTAINS(run("opkiln::_attention", arguments).error,
+                    position == 15 ? "don't fit the context of 16" : "must be from 0 to");
   }
+}
+
+Tensor table_of(DType dtype, int64_t rows, const std::vector<int64_t>& values) {
+  Tensor table = Tensor::full(dtype, {rows, static_cast<int64_t>(values.size()) / rows}, 0);
+  for (size_t at = 0; at < values.size(); ++at) table.set(at, values[at]);
+  return table;
+}
+
+// Three sequences whose pages are shuffled. The first two share a page.
+Arguments paged_batch(Random& random, int64_t prompt_tokens) {
+  Arguments arguments = attention_at(random, 8 * 128, prompt_tokens + 2, 0);
+  const int64_t position = between(random, 128, 383);
+  arguments.insert_or_assign(
+      "position", table_of(DType::kInt64, 3, {2, position, 1, 0, 250, prompt_tokens, 1, 256, 1}));
+  arguments.emplace("pages", table_of(DType::kInt32, 3, {3, 4, 0, 3, 7, 5, 1, 2, 6}));
+  return arguments;
+}
+
+TEST(Attention, EachFormMatchesTheReferenceOnABatchInPages) {
+  for (int seed = 0; seed < 24; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    Arguments arguments = paged_batch(random, pick(random, {0, 1, 2, 19}));
+    const int64_t heads = std::get<int64_t>(arguments["heads"]);
+    const int64_t size = std::get<Tensor>(arguments["key_cache"]).view.size(2);
+    const int64_t tokens = std::get<Tensor>(arguments["qkv"]).view.size(0);
+    const auto uniform = [&](const std::vector<int64_t>& shape, double most) {
+      return Tensor::uniform(DType::kFloat32, shape, -most, most, random);
+    };
+    if (seed % 2 == 0) arguments.emplace("window", between(random, 1, 200));
+    if (seed % 3 == 0) arguments.emplace("sinks", uniform({heads}, 30));
+    if (seed % 4 == 1) arguments.insert({{"soft_cap", 1.5}, {"norms_values", true}});
+    if (seed % 4 == 2) arguments.insert({{"query_growth", 0.3}, {"growth_period", int64_t{64}}});
+    if (seed % 5 == 0) arguments.insert_or_assign("angles", uniform({tokens, 2, seed % 7}, 1));
+    if (seed % 7 == 3) {
+      arguments.emplace("only_reads", true);
+      arguments.insert_or_assign("qkv", uniform({tokens, heads * size}, 1));
+    }
+    expect_kernels_match_reference("opkiln::_attention", arguments, 2e-4);
+  }
+}
+
+TEST(Attention, ABadRunOrPageIsAnError) {
+  Random random(1);
+  const auto error_with = [&](const char* name, int64_t index, double value) {
+    Arguments arguments = paged_batch(random, 2);
+    std::get<Tensor>(arguments[name]).set(index, value);
+    return run("opkiln::_attention", arguments).error;
+  };
+  EXPECT_CONTAINS(error_with("position", 0, 3), "names slot 3 of 3");
+  EXPECT_CONTAINS(error_with("position", 2, 2), "must hold the step's 4 tokens");
+  EXPECT_CONTAINS(error_with("position", 4, 383), "don't fit the context of 384");
+  EXPECT_CONTAINS(error_with("pages", 1, 99), "no page of the cache for position 128 of slot 0");
+  EXPECT_CONTAINS(error_with("pages", 3, -1), "no page of the cache for position 0 of slot 1");
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
         "_sample_rows",
         "_scale",
         "_take_rows",
+        "_take_runs",
     }
 
 

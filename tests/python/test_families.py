@@ -19,11 +19,12 @@ import opkiln
 from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
+from opkiln._models.paged import fuse
 from support import FLOATS, needs_executorch, relative_error, run_runner
 
 
 def fused(model, context=334):
-    return FusedDecoder(spec_of(model), context)
+    return fuse(spec_of(model), context)
 
 
 def exported(model, path):
@@ -56,9 +57,19 @@ def test_an_exported_program_matches_transformers(family, tmp_path):
     assert worst_error(exported(model, tmp_path), twin) < 3e-3
 
 
-def test_a_cache_grows_with_its_text(device):
-    model, twin = with_twin(tiny_model(num_hidden_layers=1))
-    assert worst_error(fused(model.to(device), 2048), twin, prompt=1020, steps=8) < 3e-3
+@pytest.mark.parametrize("make", [fuse, FusedDecoder])
+def test_a_cache_grows_with_its_text(make, device):
+    model, twin = with_twin(tiny_model("ministral"))
+    assert worst_error(make(spec_of(model.to(device)), 2048), twin, prompt=1020, steps=8) < 3e-3
+
+
+@needs_executorch
+def test_a_program_keeps_a_ring_for_a_window(tmp_path):
+    model, twin = with_twin(tiny_model("ministral"))
+    decoder = fused(model, 1500)
+    assert [it.shape[1] for it in decoder.record_program(1500, 512).state[1::2]] == [640, 1504]
+    opkiln.LanguageModel(model, context=1500).export(path := tmp_path / "model.pte")
+    assert worst_error(decoder_of(path), twin, prompt=1250, steps=40) < 3e-3
 
 
 def test_a_flat_batch_of_two_sequences(device):

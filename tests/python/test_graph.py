@@ -104,6 +104,6 @@ def test_the_glue_ops_match_torch():
     assert torch.equal(ops._concatenate(x, other), torch.cat([x, other], 1))
     assert torch.equal(ops._add(x, x.flip(0)), x + x.flip(0))
     assert torch.equal(ops._scale(x, 0.3, torch.bfloat16), (x.float() * 0.3).bfloat16())
-    assert [it.tolist() for it in ops._one_sequence(rows)] == [[6, 0, 6], 2]
+    assert [it.tolist() for it in ops._one_sequence(rows)] == [[6, 0, 6], [2]]
     with pytest.raises(RuntimeError, match="indices must be from 0 to 6, got 7"):
         ops._take_rows(x, rows + 1)

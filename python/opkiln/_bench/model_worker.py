@@ -74,7 +74,7 @@ def language_model(source: str, scheme: dict[str, Any], context: int, threads: i
     model = opkiln.LanguageModel(_open(source, scheme, threads), context=context)
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
-        model.logits([int(prompt[0] == 0)])  # Or the last round's prompt would still be cached.
+        model._pool.forget()  # Or the last round's prompt would still be cached.
         done = model.generate(prompt, count, ignore_stop=True, repetition_penalty=1)
         return done.tokens, done.prefill_seconds, done.decode_seconds
 

@@ -20,6 +20,7 @@ from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
 from opkiln._models.families.unmodified import drops_values
 from opkiln._models.fused import FusedDecoder
+from opkiln._models.paged import fuse
 from opkiln._models.spec import NotFusable
 from opkiln._ops import torch_internals
 
@@ -91,6 +92,8 @@ class FusedGenerate:
         # A cache is kept for the next call, since its CUDA graph takes long to capture.
         with _FUSING:
             cache = idle.pop() if idle else Cache()
+        is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+        cache.keeps_all = is_seen
         forward = _Forward(self._model, decoder, cache, self.warn)
         twin = object.__new__(type(self._model))
         vars(twin).update(vars(self._model), forward=forward)
@@ -100,12 +103,14 @@ class FusedGenerate:
         twin.parameters = lambda: iter(parameters)
         try:
             result = twin.generate(*args, **kwargs)
-            is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
             if is_seen or not isinstance(result, torch.Tensor):
                 forward.fill_their_cache()
             return result
         finally:
-            idle[:] = [cache]
+            with _FUSING:
+                if idle:
+                    decoder.release(idle.pop())
+                idle.append(cache)
 
     def decoder(self) -> FusedDecoder | None:
         """That of the model as it is now, which may have been changed, cast or moved."""
@@ -117,7 +122,7 @@ class FusedGenerate:
                 spec = spec_of(self._model)
                 if reason := why_not_causal(self._model):
                     raise NotFusable(reason)
-                self._decoder = FusedDecoder(spec, MAX_CONTEXT, narrows=False)
+                self._decoder = fuse(spec, MAX_CONTEXT, narrows=False)
             except NotFusable as reason:
                 self.warn(f"{type(self._model).__name__} is not fused: {reason}")
             self._fingerprint = _fingerprint(self._model)
@@ -202,7 +207,7 @@ class _Forward:
     def fill_their_cache(self) -> None:
         """Then a caller that gets it back can read it, or go on from it."""
         if self._theirs is not None:
-            layers = self._decoder.transformer.read_cache(self.cache.tensors, self._length)
+            layers = self._decoder.read_cache(self.cache, self._length)
             for index, pair in enumerate(layers):
                 self._theirs.update(*(it[None].to(self._model.dtype) for it in pair), index)
 

@@ -1,19 +1,23 @@
 """A spec as calls of declared ops: eight for each layer of a Llama. They hold no state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from opkiln._graph.graph import Value
-from opkiln._models.cache_scales import cache_scales
+from opkiln._models.mixers.attention import SelfAttention
+from opkiln._models.mixers.base import Mixer, Room, Site, Step
+from opkiln._models.mixers.mlp import GatedMlp
 from opkiln._models.projections import Projections
 from opkiln._models.spec import Attention, Mlp, Norm, NotFusable, Spec
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
-_KEY_BLOCK = 16
-_MAX_HEAD_SIZE = 256
+_MIXERS: dict[type, Callable[[Any, Site], Mixer]] = {
+    Attention: SelfAttention,
+    Mlp: GatedMlp,
+}
 
 
 def _normalize(norm: Norm, x: Any, residual: Any = None) -> Any:
@@ -21,106 +25,67 @@ def _normalize(norm: Norm, x: Any, residual: Any = None) -> Any:
     return call(ops._rms_norm.default, x, residual, norm.weight, norm.eps)
 
 
-class SelfAttention:
-    def __init__(self, own: Attention, norm: Norm, spec: Spec, projections: Projections) -> None:
-        size = own.head_size
-        if size % 16 != 0 or size > _MAX_HEAD_SIZE:
-            raise NotFusable(f"its head size, {size}, is no multiple of 16 up to {_MAX_HEAD_SIZE}")
-        if 2 * len(own.rotation.frequencies) != size:
-            raise NotFusable("its RoPE rotates only a part of each head")
-        self.spec = own
-        self.qkv = projections.concatenate_linears(*own.qkv)
-        self.output = projections.linear(own.output)
-        self._scales = cache_scales(own, self.qkv, norm, spec)
-
-    def __call__(self, x: Any, angles: Any, position: Any, keys: Any, values: Any) -> Any:
-        own = self.spec
-        norms: tuple[Any, ...] = (None, None, 0.0)
-        if own.head_norms is not None:
-            norms = (*(norm.weight for norm in own.head_norms), own.head_norms[0].eps)
-        settings = (own.heads, own.scale, own.window, *norms, *self._scales)
-        return call(ops._attention.default, self.qkv(x), angles, position, keys, values, *settings)
-
-    def state(self, capacity: int) -> list[Value]:
-        heads, size, blocks = self.spec.key_heads, self.spec.head_size, -(-capacity // _KEY_BLOCK)
-        shapes = [(heads, blocks, size, _KEY_BLOCK), (heads, blocks * _KEY_BLOCK, size)]
-        return [Value(shape, torch.float16) for shape in shapes]
-
-    def read_cache(
-        self, keys: torch.Tensor, values: torch.Tensor, length: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The first keys and values as float32 ``[key heads, length, head size]``."""
-        _, key_scale, value_scale = self._scales
-        keys = keys[:, : -(-length // _KEY_BLOCK)].transpose(2, 3).flatten(1, 2)
-        return keys[:, :length].float() / key_scale, values[:, :length].float() / value_scale
-
-
-class GatedMlp:
-    def __init__(self, own: Mlp, projections: Projections) -> None:
-        self.gate_and_up = projections.concatenate_linears(*own.gate_and_up)
-        self.output = projections.linear(own.down)
-        self._activation = own.activation
-
-    def __call__(self, x: Any) -> Any:
-        return call(ops._swiglu.default, self.gate_and_up(x), self._activation)
-
-
 class Transformer:
-    """It runs on tensors, or on a recorder's stand-ins."""
+    """It runs on tensors, or on a recorder's stand-ins.
+
+    Attributes:
+        windows: each length that an attention's has. Layers with the same one share their pages.
+        owners: the mixer that each piece of state belongs to.
+    """
 
     def __init__(self, spec: Spec, narrows: bool) -> None:
         projections = Projections(spec.dtype, narrows)
         self.spec = spec
         self.embedding = projections.embedding(spec.embedding, spec.embedding_scale)
-        self.mixers = [
-            SelfAttention(block.mixer, block.norm, spec, projections)
-            if isinstance(block.mixer, Attention)
-            else GatedMlp(block.mixer, projections)
-            for block in spec.blocks
-        ]
-        self.attentions = [mixer for mixer in self.mixers if isinstance(mixer, SelfAttention)]
+        built: dict[Any, Mixer] = {}
+        self.mixers = []
+        for block in spec.blocks:
+            site = Site(block, spec, projections, built)
+            self.mixers.append(_MIXERS[type(block.mixer)](block.mixer, site))
+            built[block.mixer] = self.mixers[-1]
         self.head = projections.linear(spec.head)
-        if not self.attentions:
-            raise NotFusable("it has no attention layer")
+        attentions = [mixer for mixer in self.mixers if isinstance(mixer, SelfAttention)]
+        self.windows = list(dict.fromkeys(attention.spec.window for attention in attentions))
+        self.owners = [mixer for mixer in self.mixers for _ in mixer.state(self.room(1))]
+        if not self.owners:
+            raise NotFusable("none of its layers sees an earlier token")
 
-    def state(self, capacity: int) -> list[Value]:
-        """Of one sequence. Each piece grows along its second dimension."""
-        return [value for attention in self.attentions for value in attention.state(capacity)]
+    def room(self, positions: int) -> Room:
+        """For one sequence, of which even a window layer keeps all."""
+        return Room(1, dict.fromkeys(self.windows, positions))
 
-    def __call__(self, tokens: Any, position: Any, rows: Any, *state: Any) -> Any:
-        """The float32 logits after ``tokens[rows]``. ``position`` is that of the first token."""
-        angles = {
-            it: call(ops._rotary_angles.default, tokens, position, it.frequencies, it.gain)
-            for it in dict.fromkeys(attention.spec.rotation for attention in self.attentions)
-        }
-        caches = iter(_pairs(state))
-        x, residual = self.embedding(tokens), None
+    def state(self, room: Room) -> list[Value]:
+        return [value for mixer in self.mixers for value in mixer.state(room)]
+
+    def by_owner(self, state: Sequence[Any]) -> dict[Mixer, list[Any]]:
+        pieces: dict[Mixer, list[Any]] = {}
+        for owner, piece in zip(self.owners, state, strict=True):
+            pieces.setdefault(owner, []).append(piece)
+        return pieces
+
+    def __call__(self, step: Step, rows: Any, state: Sequence[Any]) -> Any:
+        """The float32 logits after ``step.tokens[rows]``."""
+        return self.logits(self.features(step, rows, state))
+
+    def features(self, step: Step, rows: Any, state: Sequence[Any]) -> Any:
+        pieces = self.by_owner(state)
+        x, residual = self.embedding(step.tokens), None
         for block, mixer in zip(self.spec.blocks, self.mixers, strict=True):
             x, residual = _normalize(block.norm, x, residual)
-            if isinstance(mixer, SelfAttention):
-                x = mixer(x, angles[mixer.spec.rotation], position, *next(caches))
-            else:
-                x = mixer(x)
-            if mixer is self.attentions[-1]:
-                # The caches are written, so the other tokens have no more bearing on anything.
+            x = mixer(x, step, *pieces.get(mixer.reads or mixer, ()))
+            if mixer is self.owners[-1]:
+                # The state is written, so the other tokens have no more bearing on anything.
                 x, residual = (call(ops._take_rows.default, it, rows) for it in (x, residual))
+                step = step.keep(rows) if any(it.reads for it in self.mixers) else step
             x = mixer.output(x)
             if block.post_norm is not None:
                 x, _ = _normalize(block.post_norm, x)
             if block.scale != 1:
                 x = call(ops._scale.default, x, block.scale, self.spec.dtype)
-        logits = self.head(_normalize(self.spec.norm, x, residual)[0])
+        return _normalize(self.spec.norm, x, residual)[0]
+
+    def logits(self, features: Any) -> Any:
+        logits = self.head(features)
         if self.spec.dtype == torch.float32 and self.spec.logit_scale == 1:
             return logits
         return call(ops._scale.default, logits, self.spec.logit_scale, torch.float32)
-
-    def read_cache(
-        self, state: Sequence[torch.Tensor], length: int
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each attention's keys and values."""
-        pairs = zip(self.attentions, _pairs(state), strict=True)
-        return [attention.read_cache(*cache, length) for attention, cache in pairs]
-
-
-def _pairs(state: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return list(zip(state[::2], state[1::2], strict=True))

@@ -7,7 +7,7 @@ from opkiln._base.limits import MAX_CONTEXT
 from opkiln._models.decoder import Decoder
 from opkiln._models.families import spec_of
 from opkiln._models.families.unmodified import drops_values
-from opkiln._models.fused import FusedDecoder
+from opkiln._models.paged import fuse
 from opkiln._models.spec import NotFusable
 
 
@@ -39,7 +39,7 @@ def build_decoder(model: Any, context: int | None = None) -> Decoder:
     for module in filter(drops_values, model.modules()):
         module.training = False
     try:
-        return FusedDecoder(spec_of(model), context)
+        return fuse(spec_of(model), context)
     except NotFusable as reason:
         from opkiln._models.generic import GenericDecoder  # Importing transformers takes seconds.
 

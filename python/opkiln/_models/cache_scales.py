@@ -36,7 +36,9 @@ def cache_scales(
     if attention.head_norms is not None:
         gains = (float(it.weight.detach().abs().max()) for it in attention.head_norms)
         query, key = (gain * math.sqrt(attention.head_size) for gain in gains)
-    rotated = math.sqrt(2) * abs(attention.rotation.gain)
+    if attention.norms_values:
+        value = math.sqrt(attention.head_size)
+    rotated = max(math.sqrt(2) * abs(attention.rotation.gain), 1)
     return _scale_for(query * rotated), _scale_for(key * rotated), _scale_for(value)
 
 

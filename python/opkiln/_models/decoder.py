@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+# Prompts are cut at multiples of this, as recurrences cut them, so that no cut changes a bit.
+GRID = 64
 _FIRST_CAPACITY = 1024
 
 
@@ -36,6 +38,13 @@ class Cache:
     tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
     capacity: int = 0
     prepared: Any = None  # What a decoder has made for these very tensors.
+    slot: int | None = None  # In place of those three, if the decoder has pages.
+    furthest: int = 0  # The longest that its text has been since it last began.
+    keeps_all: bool = False  # Even what has left a window.
+
+    def advance(self, position: int, length: int) -> None:
+        """Before a write, so that the state is not trusted if that is interrupted."""
+        self.furthest = max(self.furthest if position > 0 else 0, length)
 
 
 class Decoder(abc.ABC):
@@ -43,6 +52,9 @@ class Decoder(abc.ABC):
     # A text longer than this is rotated otherwise from its start (LongRoPE).
     rope_switch: int | None = None
     has_one_cache = False  # Its own, whichever a step is given.
+    has_pages = False  # Then a fork shares them, and a step reads the weights once for all.
+    # How far a cache can go back from its furthest, other than to the start. None is any way.
+    max_rewind: int | None = None
 
     def __init__(self, context: int, vocabulary_size: int, max_tokens: int, max_rows: int) -> None:
         self.context = context
@@ -55,23 +67,35 @@ class Decoder(abc.ABC):
         if len(batch.tokens) == len(batch.rows) == 1:  # Decoding feels each microsecond.
             cache, position = caches[batch.sequences[0]], batch.positions[0]
             self._make_room(cache, position + 1)
+            cache.advance(position, position + 1)
             return self._run(batch.tokens, position, [0], cache)
         results = []
-        for start, stop in _runs(batch):
-            cache, length = caches[batch.sequences[start]], batch.positions[stop - 1] + 1
-            self._make_room(cache, length)
+        for start, stop in runs_of(batch):
+            cache = caches[batch.sequences[start]]
+            self._make_room(cache, batch.positions[stop - 1] + 1)
+            cache.advance(batch.positions[start], batch.positions[stop - 1] + 1)
             while start < stop:
-                first = bisect.bisect_left(batch.rows, start)
-                wanted = batch.rows[first : first + self.max_rows]
-                end = min(stop, start + self.max_tokens)
-                if len(wanted) == self.max_rows:
-                    end = min(end, wanted[-1] + 1)
-                rows = [row - start for row in wanted if row < end]
+                end, rows = cut(batch, start, stop, self.max_tokens, self.max_rows)
                 results.append(
                     self._run(batch.tokens[start:end], batch.positions[start], rows, cache)
                 )
                 start = end
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def resumes_at(self, cache: Cache, wanted: int) -> int:
+        """The latest position, up to ``wanted``, at which a step can go on with this cache."""
+        can = self.max_rewind is None or cache.furthest - wanted <= self.max_rewind
+        return wanted if can else 0
+
+    def fork(self, cache: Cache, length: int) -> Cache:
+        """One that holds the same first ``length`` tokens, and goes its own way."""
+        with torch.inference_mode(False):  # It outlives the caller's mode.
+            tensors = [tensor.clone() for tensor in cache.tensors]
+        return Cache(tensors, cache.capacity, furthest=cache.furthest)
+
+    def release(self, cache: Cache) -> None:
+        """Empties a cache. Until then, it holds its pages."""
+        cache.tensors, cache.capacity, cache.prepared, cache.furthest = [], 0, None, 0
 
     @abc.abstractmethod
     def _run(
@@ -83,10 +107,13 @@ class Decoder(abc.ABC):
     def empty_state(self, capacity: int) -> list[torch.Tensor]:
         """The tensors of a cache. Each grows along its second dimension."""
 
-    def _make_room(self, cache: Cache, length: int) -> None:
-        """Doubles the cache as the text grows, since a model's whole context may not fit."""
+    def _check_fits(self, length: int) -> None:
         if length > self.context:
             raise ValueError(f"tokens: {length} of them don't fit the context of {self.context}")
+
+    def _make_room(self, cache: Cache, length: int) -> None:
+        """Doubles the cache as the text grows, since a model's whole context may not fit."""
+        self._check_fits(length)
         if length <= cache.capacity:
             return
         capacity = min(max(_FIRST_CAPACITY, 1 << length.bit_length()), self.context)
@@ -97,7 +124,17 @@ class Decoder(abc.ABC):
         cache.tensors, cache.capacity, cache.prepared = tensors, capacity, None
 
 
-def _runs(batch: Batch) -> Iterator[tuple[int, int]]:
+def cut(batch: Batch, start: int, stop: int, tokens: int, rows: int) -> tuple[int, list[int]]:
+    """Where a piece with at most so many tokens and rows ends, and its rows from ``start``."""
+    first = bisect.bisect_left(batch.rows, start)
+    wanted = batch.rows[first : first + rows]
+    if stop - start == tokens + 1 and tokens > GRID:
+        tokens -= GRID  # A lone token is rounded otherwise than within a prompt.
+    end = min(stop, start + tokens, wanted[-1] + 1 if len(wanted) == rows else stop)
+    return end, [row - start for row in wanted if row < end]
+
+
+def runs_of(batch: Batch) -> Iterator[tuple[int, int]]:
     """The ranges in which one sequence's positions follow each other."""
     _, positions, sequences, _ = batch
     starts = [

@@ -11,7 +11,9 @@ from opkiln._graph.graph import Graph, Value
 from opkiln._graph.recorder import record
 from opkiln._models.blocks import Transformer
 from opkiln._models.decoder import Cache, Decoder
-from opkiln._models.spec import Spec
+from opkiln._models.mixers.attention import SelfAttention
+from opkiln._models.mixers.base import PAGE, Room, Step
+from opkiln._models.spec import NotFusable, Spec
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
@@ -20,11 +22,13 @@ MAX_TOKENS = {"cpu": 512, "cuda": 2048}
 _MAX_ROWS = 64
 
 
-def _ids(*shape: int) -> Value:
+def ids(*shape: int) -> Value:
     return Value(shape, torch.int64)
 
 
 class FusedDecoder(Decoder):
+    """Each sequence has tensors of its own, and a call of its own."""
+
     def __init__(self, spec: Spec, context: int, narrows: bool = True) -> None:
         """It shares the spec's weights. ``narrows`` is that of :class:`Projections`."""
         super().__init__(context, spec.vocabulary_size, MAX_TOKENS[spec.device.type], _MAX_ROWS)
@@ -34,8 +38,12 @@ class FusedDecoder(Decoder):
         # These tensors outlive the caller's modes.
         with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
             self.transformer = Transformer(spec, narrows)
-            inputs = [_ids(self.max_tokens), _ids(1), _ids(self.max_rows)]
-            graph = record(self.transformer, inputs, self.transformer.state(1))
+            graph = self._record()
+            for op, _, _ in graph.calls:
+                if self.device.type not in op.devices:
+                    raise NotFusable(
+                        f"it needs {op.full_name}, which has no {self.device.type} kernel"
+                    )
             self._executor = Executor(graph, self.device)
             # A lone token, its position and its row, for every decode step.
             self._one_token = torch.zeros(3, dtype=torch.int64, device=self.device)
@@ -43,6 +51,7 @@ class FusedDecoder(Decoder):
             self._on_host = self._one_token.cpu()
         self._numbers = self._on_host.numpy()
         self._is_cuda = self._one_token.is_cuda
+        self.max_rewind = self._least_rewind(None)
 
     @property
     def graph(self) -> Graph:
@@ -50,16 +59,61 @@ class FusedDecoder(Decoder):
 
     def record_program(self, context: int, max_tokens: int) -> Graph:
         """The same step for a .pte: ``[1, T]`` tokens and a position, to the last one's logits."""
+        positions = self._program_positions(context, max_tokens)
+        pages = torch.arange(-(-context // PAGE), dtype=torch.int32)[None]
+        rings = {
+            window: pages % (count // PAGE) if count < context else None
+            for window, count in positions.items()
+        }
+        first = torch.tensor(0)
 
         def forward(tokens: Any, position: Any, *state: Any) -> Any:
             flat, last = call(ops._one_sequence.default, tokens)
-            return self.transformer(flat, position, last, *state)
+            features = self.transformer.features(Step(flat, position, rings), last, state)
+            return self.transformer.logits(call(ops._take_rows.default, features, first))
 
-        return record(forward, [_ids(1, max_tokens), _ids(1)], self.transformer.state(context))
+        state = self.transformer.state(Room(1, positions))
+        return record(forward, [ids(1, max_tokens), ids(1)], state)
+
+    def program_rewind(self, context: int, max_tokens: int) -> int | None:
+        """The ``max_rewind`` of that program."""
+        has_ring = (
+            min(self._program_positions(context, max_tokens).values(), default=context) < context
+        )
+        return self._least_rewind(max_tokens if has_ring else None)
 
     def empty_state(self, capacity: int) -> list[torch.Tensor]:
-        state = self.transformer.state(capacity)
+        state = self.transformer.state(self.transformer.room(capacity))
         return [torch.empty(it.shape, dtype=it.dtype, device=self.device) for it in state]
+
+    def read_cache(self, cache: Cache, length: int) -> list[list[torch.Tensor]]:
+        """For each mixer with state: an attention's keys and values, or else a copy of it."""
+        places = torch.arange(length, device=self.device)
+        return [
+            mixer.read_cache(pieces[0], pieces[1], places)
+            if isinstance(mixer, SelfAttention)
+            else [piece[0].clone() for piece in pieces]
+            for mixer, pieces in self.transformer.by_owner(cache.tensors).items()
+        ]
+
+    def forward(self, tokens: Any, position: Any, rows: Any, *state: Any) -> Any:
+        step = Step(tokens, position, dict.fromkeys(self.transformer.windows))
+        return self.transformer(step, rows, state)
+
+    def _record(self) -> Graph:
+        inputs = [ids(self.max_tokens), ids(1), ids(self.max_rows)]
+        return record(self.forward, inputs, self.transformer.state(self.transformer.room(1)))
+
+    def _program_positions(self, context: int, max_tokens: int) -> dict[int | None, int]:
+        """A window layer has a ring of pages, for its window and the tokens of one call."""
+        return {
+            window: min(-(-((window or context) + max_tokens) // PAGE) * PAGE, context)
+            for window in self.transformer.windows
+        }
+
+    def _least_rewind(self, of_windows: int | None) -> int | None:
+        limits = (of_windows, *(mixer.max_rewind for mixer in self.transformer.mixers))
+        return min((it for it in limits if it is not None), default=None)
 
     def _run(
         self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
@@ -70,8 +124,8 @@ class FusedDecoder(Decoder):
             if len(tokens) == len(rows) == 1:
                 run = self._decode(tokens[0], position, cache)
             else:
-                ids = torch.tensor([*tokens, position, *rows], device=self.device)
-                inputs = ids.split([len(tokens), 1, len(rows)])
+                numbers = torch.tensor([*tokens, position, *rows], device=self.device)
+                inputs = numbers.split([len(tokens), 1, len(rows)])
                 run = self._executor.prepare(*inputs, *cache.tensors)
             return run()[0].clone()
 

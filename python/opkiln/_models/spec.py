@@ -21,7 +21,7 @@ class Norm:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rotation:
-    """RoPE, which pairs each feature of a head's first half with one of its second."""
+    """RoPE. With P frequencies, it pairs a head's features d and P + d, and leaves any others."""
 
     frequencies: torch.Tensor  # float32: each pair's angle per position.
     gain: float = 1.0
@@ -40,6 +40,13 @@ class Attention:
     rotation: Rotation
     window: int | None = None
     head_norms: tuple[Norm, Norm] | None = None  # Of each query and key, with one eps.
+    norms_values: bool = False  # With that eps, and no gains.
+    sinks: torch.Tensor | None = None  # For each head, one more score, whose value is zero.
+    soft_cap: float | None = None  # Of the scores.
+    # With (a, b), a query is multiplied by 1 + a * log(1 + position // b).
+    query_growth: tuple[float, int] | None = None
+    # An earlier one with the same window, whose keys and values it reads: qkv gives only queries.
+    shares: "Attention | None" = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -122,8 +122,17 @@ _ATTENTION = {
     "G": 2,
     "B": 4,
     "D": 64,
+    "C": 640,
+    "P": 32,
     "scale": 0.125,
     "rtol": 4e-3,
+}
+_PAGED_ATTENTION = _ATTENTION | {
+    "position": lambda _shape: torch.tensor([250]),
+    "pages": lambda _shape: torch.tensor([[-1, 1, 0]], dtype=torch.int32),
+    "T": 9,
+    "B": 16,
+    "window": 40,
 }
 
 _EXPERTS = {
@@ -162,6 +171,9 @@ CASES: dict[str, list[Case]] = {
         _ATTENTION | {"T": 1},
         _ATTENTION | {"T": 37, "query_scale": 4.0, "key_scale": 2.0, "value_scale": 8.0},
         _ATTENTION | {"T": 20, "window": 12, "query_norm": RANDOM, "key_norm": RANDOM, "eps": 1e-6},
+        _PAGED_ATTENTION | {"P": 8, "sinks": RANDOM, "norms_values": True, "eps": 1e-6},
+        _PAGED_ATTENTION | {"soft_cap": 0.2, "query_growth": 0.5, "growth_period": 7},
+        _PAGED_ATTENTION | {"only_reads": True, "C": 384},
     ],
     "_route": [{"T": tokens, "top_k": 3, "bias": RANDOM} for tokens in (1, 11)],
     "_expert_linear": [
@@ -173,5 +185,6 @@ CASES: dict[str, list[Case]] = {
     "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
     "_sample_rows": [{"B": 5, "V": 300, "settings": _sampling_settings}],
     "_take_rows": [{"N": 9, "D": 70, "indices": _integers(0, 9, torch.int64)}],
+    "_take_runs": [{"position": _ATTENTION["position"]}],
     "_rotary_angles": [{"position": _ATTENTION["position"]}],
 }

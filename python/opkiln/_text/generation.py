@@ -2,12 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
 
 from opkiln._base.checks import check_integer, check_number
 from opkiln._base.limits import MAX_CONTEXT
 from opkiln._text.model import TextModel
-from opkiln._text.prefix_cache import PrefixCache
 from opkiln._text.sampling import Sampler, Sampling, pick_tokens
 from opkiln._text.stop_strings import StopStrings, check_stop_strings
 
@@ -87,11 +88,13 @@ class Request:
         self._stop_strings += [] if ignore_stop or model.codec is None else model.stop_strings
         self._stop_tokens = frozenset(() if ignore_stop else model.stop_tokens)
 
-    def answer(self, result: Generation, cache: PrefixCache) -> Iterator[str]:
+    def answer(
+        self, result: Generation, logits_after: Callable[[list[int]], torch.Tensor]
+    ) -> Iterator[str]:
         """Fills in ``result`` from its prompt, and gives the text as it comes."""
         stream = self._model.codec.stream() if self._model.codec else _IdStream()
         stops, pieces = StopStrings(self._stop_strings), []
-        for token in self._tokens(result, cache):
+        for token in self._tokens(result, logits_after):
             if piece := stops.push(stream.push(token)):
                 pieces.append(piece)
                 yield piece
@@ -103,11 +106,13 @@ class Request:
         if pieces[-1]:
             yield pieces[-1]
 
-    def _tokens(self, result: Generation, cache: PrefixCache) -> Iterator[int]:
+    def _tokens(
+        self, result: Generation, logits_after: Callable[[list[int]], torch.Tensor]
+    ) -> Iterator[int]:
         text = list(result.prompt)
         sampler = Sampler(self._sampling, self._penalties, text, self._model.stop_tokens)
         start = time.perf_counter()
-        logits, result.cached_tokens = cache.logits_after(text)
+        logits = logits_after(text)
         ((token, draws),) = pick_tokens([sampler], logits)
         sampler.accept(token, draws)
         result.prefill_seconds = time.perf_counter() - start
@@ -121,7 +126,7 @@ class Request:
                 result.stop_reason = "context"
                 return
             start = time.perf_counter()
-            ((token, draws),) = pick_tokens([sampler], cache.logits_after(text)[0])
+            ((token, draws),) = pick_tokens([sampler], logits_after(text))
             sampler.accept(token, draws)
             result.decode_seconds += time.perf_counter() - start
             result.decode_steps += 1

@@ -14,10 +14,10 @@ import torch
 from opkiln._base.checks import check_device, check_integer
 from opkiln._base.files import PathLike
 from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
+from opkiln._models.caches import Pool
 from opkiln._text.export import export_text_model
 from opkiln._text.generation import Generation, Request
 from opkiln._text.model import TextModel
-from opkiln._text.prefix_cache import CacheLender
 from opkiln._text.program import open_program
 from opkiln._text.sources import open_checkpoint, open_transformers_model
 
@@ -67,7 +67,8 @@ class LanguageModel:
         start = time.perf_counter()
         self._model = _open(source, device, context, tokenizer, adapter, mmap, scheme)
         self._load_seconds = time.perf_counter() - start
-        self._caches = CacheLender(self._model.decoder)
+        self._pool = Pool(self._model.decoder)
+        self._stepping = threading.Lock()
         self._turn = threading.RLock()  # For a whole call, so that threads need only one cache.
         self.context = self._model.decoder.context
         self.vocabulary_size = self._model.decoder.vocabulary_size
@@ -170,8 +171,12 @@ class LanguageModel:
             raise ValueError(
                 f"ids has {len(tokens)} tokens, but must have from 1 to the context, {self.context}"
             )
-        with self._turn, self._caches.lend() as cache:
-            return cache.logits_after(tokens, len(tokens))[0]
+        with self._turn, self._stepping:
+            sequence = self._pool.open(tokens, len(tokens))
+            try:
+                return self._pool.logits_after(sequence, tokens, len(tokens))
+            finally:
+                self._pool.close(sequence)
 
     def export(self, path: PathLike, device: str = "cpu") -> None:
         """Writes a .pte that also holds the tokenizer, chat template, stops and penalties."""
@@ -191,8 +196,17 @@ class LanguageModel:
         return Generation(ids, load_seconds=self._load_seconds)
 
     def _answer(self, request: Request, result: Generation) -> Generator[str, None, None]:
-        with self._caches.lend() as cache:
-            yield from request.answer(result, cache)
+        def logits_after(text: list[int]) -> torch.Tensor:
+            with self._stepping:
+                return self._pool.logits_after(sequence, text)
+
+        with self._stepping:
+            sequence = self._pool.open(result.prompt)
+        try:
+            result.cached_tokens = sequence.cached_tokens
+            yield from request.answer(result, logits_after)
+        finally:
+            self._pool.close(sequence)
 
     def _check_ids(self, name: str, ids: list[Any]) -> list[int]:
         ids = [token.tolist() if hasattr(token, "tolist") else token for token in ids]

@@ -13,14 +13,18 @@ constexpr int64_t kMaxPositions = int64_t{1} << 24;  // Beyond it, a float can't
 
 using Head = std::array<double, kMaxHeadSize>;
 
-Status rotary_angles(const RotaryAnglesArgs& args, Context& context) {
-  const int64_t pairs = args.frequencies.size(0);
-  context.parallel_ranges(args.tokens.size(0) * pairs, 1024, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      write_angle(index, pairs, *args.position.as<int64_t>(), args.frequencies.as<float>(),
-                  static_cast<float>(args.gain), args.angles.as<float>());
-    }
-  });
+Status check_places(const AttentionArgs& args, const AttentionShape& shape, const Run& run) {
+  OPKILN_REQUIRE(run.position <= args.context() - run.tokens,
+                 "position %" PRId64 " and %" PRId64 " tokens don't fit the context of %" PRId64,
+                 run.position, run.tokens, args.context());
+  if (!args.pages || run.tokens == 0) return Status::success();
+  const Places places(args, run.slot);
+  for (int64_t at = shape.first_visible(run.position) / kPage * kPage;
+       at < run.position + run.tokens; at += kPage) {
+    OPKILN_REQUIRE(places(at) >= 0 && places(at) + kPage <= shape.capacity,
+                   "pages has no page of the cache for position %" PRId64 " of slot %" PRId64, at,
+                   run.slot);
+  }
   return Status::success();
 }
 
@@ -38,109 +42,137 @@ Status check_attention(const AttentionArgs& args, Context& /*context*/) {
                    "query_scale, key_scale and value_scale must be from 2^-50 to 2^50, got %g",
                    scale);
   }
+  OPKILN_REQUIRE(!args.soft_cap || (*args.soft_cap >= 0x1p-50 && *args.soft_cap <= 0x1p50),
+                 "soft_cap must be from 2^-50 to 2^50, got %g", *args.soft_cap);
+  const int64_t columns = (args.heads + (args.only_reads ? 0 : 2 * key_heads)) * size;
+  OPKILN_REQUIRE(args.qkv.size(1) == columns, "qkv must have %" PRId64 " columns, got %" PRId64,
+                 columns, args.qkv.size(1));
+  OPKILN_REQUIRE(2 * args.angles.size(2) <= size,
+                 "angles has %" PRId64 " pairs, for heads of %" PRId64, args.angles.size(2), size);
+  OPKILN_REQUIRE(args.context() <= kMaxPositions,
+                 "a sequence can have at most %" PRId64 " positions", kMaxPositions);
   const AttentionShape shape(args);
-  OPKILN_REQUIRE(shape.capacity <= kMaxPositions,
-                 "key_cache can hold at most %" PRId64 " positions", kMaxPositions);
+  OPKILN_TRY(check_runs(args.position, shape.tokens, args.pages ? args.pages->size(0) : 1));
   if (args.position.device != Device::kCpu) return Status::success();
-  const int64_t position = *args.position.as<int64_t>();
-  OPKILN_REQUIRE(shape.fits(position),
-                 "position %" PRId64 " and %" PRId64 " tokens don't fit the context of %" PRId64,
-                 position, shape.tokens, shape.capacity);
+  for (const Run& run : Runs(args.position, shape.tokens)) {
+    OPKILN_TRY(check_places(args, shape, run));
+  }
   return Status::success();
 }
 
-Head rotated_head(const AttentionArgs& args, int64_t token, int head,
-                  const std::optional<TensorView>& norm) {
-  const AttentionShape shape(args);
-  Head x{};
-  double squares = 0;
-  for (int d = 0; d < shape.size; ++d) {
-    x[d] = load_float(args.qkv.data, args.qkv.dtype, shape.input_at(token, head) + d);
-    squares += x[d] * x[d];
+// One token of a step, computed plainly.
+class Token {
+ public:
+  Token(const AttentionArgs& args, int64_t row, int64_t slot, int64_t position)
+      : args_(args), shape_(args), places_(args, slot), row_(row), position_(position) {}
+
+  void append(int key_head) const {
+    const Head key = rotated(shape_.heads + key_head, args_.key_norm);
+    const Head value = load(shape_.heads + shape_.key_heads + key_head, args_.norms_values);
+    for (int d = 0; d < shape_.size; ++d) {
+      key_at(key_head, position_, d) = Float16(static_cast<float>(key[d] * args_.key_scale));
+      value_at(key_head, position_, d) = Float16(static_cast<float>(value[d] * args_.value_scale));
+    }
   }
-  for (int d = 0; norm && d < shape.size; ++d) {
-    x[d] *= load_float(norm->data, norm->dtype, d) / std::sqrt(squares / shape.size + args.eps);
+
+  void attend(int head) const {
+    const int key_head = head / shape_.group;
+    const Head query = rotated(head, args_.query_norm);
+    const auto score = [&](int64_t at) {
+      double sum = 0;
+      for (int d = 0; d < shape_.size; ++d) sum += query[d] * key_at(key_head, at, d);
+      sum *= args_.scale * args_.query_gain(position_) / args_.key_scale;
+      return args_.soft_cap ? *args_.soft_cap * std::tanh(sum / *args_.soft_cap) : sum;
+    };
+    const double sink = args_.sinks ? args_.sinks->as<float>()[head] : -HUGE_VAL;
+    const int64_t first = shape_.first_visible(position_);
+    double peak = sink;
+    for (int64_t at = first; at <= position_; ++at) peak = std::max(peak, score(at));
+    Head sum{};
+    double total = std::exp(sink - peak);
+    for (int64_t at = first; at <= position_; ++at) {
+      const double weight = std::exp(score(at) - peak);
+      total += weight;
+      for (int d = 0; d < shape_.size; ++d) sum[d] += weight * value_at(key_head, at, d);
+    }
+    for (int d = 0; d < shape_.size; ++d) {
+      store_float(args_.y.data, args_.y.dtype, (row_ * shape_.heads + head) * shape_.size + d,
+                  static_cast<float>(sum[d] / total / args_.value_scale));
+    }
   }
-  Head rotated{};
-  const int half = shape.size / 2;
-  const float* cosines = args.angles.as<float>() + token * shape.size;
-  for (int d = 0; d < half; ++d) {
-    rotated[d] = x[d] * cosines[d] - x[half + d] * cosines[half + d];
-    rotated[half + d] = x[half + d] * cosines[d] + x[d] * cosines[half + d];
+
+ private:
+  Float16& key_at(int key_head, int64_t at, int d) const {
+    return args_.key_cache.as<Float16>()[shape_.key_at(key_head, places_(at)) + d * kKeyBlock];
   }
-  return rotated;
-}
+  Float16& value_at(int key_head, int64_t at, int d) const {
+    return args_.value_cache.as<Float16>()[shape_.value_at(key_head, places_(at)) + d];
+  }
+
+  Head load(int head, bool normalizes) const {
+    const int64_t first = row_ * args_.qkv.size(1) + shape_.input_at(0, head);
+    Head x{};
+    double squares = 0;
+    for (int d = 0; d < shape_.size; ++d) {
+      x[d] = load_float(args_.qkv.data, args_.qkv.dtype, first + d);
+      squares += x[d] * x[d];
+    }
+    for (int d = 0; normalizes && d < shape_.size; ++d) {
+      x[d] /= std::sqrt(squares / shape_.size + args_.eps);
+    }
+    return x;
+  }
+
+  Head rotated(int head, const std::optional<TensorView>& norm) const {
+    Head x = load(head, norm.has_value());
+    for (int d = 0; norm && d < shape_.size; ++d) x[d] *= load_float(norm->data, norm->dtype, d);
+    Head result = x;
+    const int64_t pairs = args_.angles.size(2);
+    const float* cosines = args_.angles.as<float>() + 2 * row_ * pairs;
+    for (int d = 0; d < pairs; ++d) {
+      result[d] = x[d] * cosines[d] - x[pairs + d] * cosines[pairs + d];
+      result[pairs + d] = x[pairs + d] * cosines[d] + x[d] * cosines[pairs + d];
+    }
+    return result;
+  }
+
+  const AttentionArgs& args_;
+  const AttentionShape shape_;
+  const Places places_;
+  const int64_t row_;
+  const int64_t position_;
+};
 
 Status attention_reference(const AttentionArgs& args, Context& context) {
   const AttentionShape shape(args);
-  const int64_t start = *args.position.as<int64_t>();
-  auto* keys = args.key_cache.as<Float16>();
-  auto* values = args.value_cache.as<Float16>();
-  for (int64_t token = 0; token < shape.tokens; ++token) {
-    for (int head = 0; head < shape.key_heads; ++head) {
-      const Head key = rotated_head(args, token, shape.heads + head, args.key_norm);
-      const int64_t value = shape.input_at(token, shape.heads + shape.key_heads + head);
-      for (int d = 0; d < shape.size; ++d) {
-        keys[shape.key_at(head, start + token) + d * kKeyBlock] =
-            Float16(static_cast<float>(key[d] * args.key_scale));
-        values[shape.value_at(head, start + token) + d] = Float16(static_cast<float>(
-            load_float(args.qkv.data, args.qkv.dtype, value + d) * args.value_scale));
-      }
-    }
-  }
-  context.parallel_for(shape.tokens * shape.heads, [&](int64_t index, int /*worker*/) {
-    const int64_t last = start + index / shape.heads;
-    const auto head = static_cast<int>(index % shape.heads);
-    const int key_head = head / shape.group;
-    const Head query = rotated_head(args, index / shape.heads, head, args.query_norm);
-    const auto score = [&](int64_t position) {
-      double sum = 0;
-      for (int d = 0; d < shape.size; ++d) {
-        sum += query[d] * keys[shape.key_at(key_head, position) + d * kKeyBlock];
-      }
-      return sum * args.scale / args.key_scale;
+  int64_t row = 0;
+  for (const Run& run : Runs(args.position, shape.tokens)) {
+    const auto token = [&](int64_t at) {
+      return Token(args, row + at, run.slot, run.position + at);
     };
-    double peak = -HUGE_VAL;
-    for (int64_t at = shape.first_visible(last); at <= last; ++at) peak = std::max(peak, score(at));
-    Head sum{};
-    double total = 0;
-    for (int64_t at = shape.first_visible(last); at <= last; ++at) {
-      const double weight = std::exp(score(at) - peak);
-      total += weight;
-      for (int d = 0; d < shape.size; ++d)
-        sum[d] += weight * values[shape.value_at(key_head, at) + d];
+    for (int64_t index = 0; !args.only_reads && index < run.tokens * shape.key_heads; ++index) {
+      token(index / shape.key_heads).append(static_cast<int>(index % shape.key_heads));
     }
-    for (int d = 0; d < shape.size; ++d) {
-      store_float(args.y.data, args.y.dtype, index * shape.size + d,
-                  static_cast<float>(sum[d] / total / args.value_scale));
-    }
-  });
+    context.parallel_for(run.tokens * shape.heads, [&](int64_t index, int /*worker*/) {
+      token(index / shape.heads).attend(static_cast<int>(index % shape.heads));
+    });
+    row += run.tokens;
+  }
   return Status::success();
 }
 
 }  // namespace
 
-OPKILN_OP(_rotary_angles, RotaryAnglesArgs) {
-  using Args = RotaryAnglesArgs;
-  op.doc("The rotations of a run of tokens, which every layer's attention shares.");
-  op.input(&Args::tokens, "tokens", "[T]", DType::kInt64, "Only their number matters.");
-  op.input(&Args::position, "position", "[1]", DType::kInt64, "The position of the first token.");
-  op.input(&Args::frequencies, "frequencies", "[P]", DType::kFloat32,
-           "RoPE's angle for each pair of features, per position.");
-  op.scalar(&Args::gain, "gain", "Multiplies every cosine and sine.");
-  op.output(&Args::angles, "angles", "[T, 2, P]", DType::kFloat32, "The cosines, then the sines.");
-  op.kernel(Device::kCpu, rotary_angles);
-}
-
 OPKILN_OP(_attention, AttentionArgs) {
   using Args = AttentionArgs;
   op.doc("Rotates queries and keys, adds the keys and values to a cache, and attends causally.");
-  op.input(&Args::qkv, "qkv", "[T, (heads + 2 * G) * D]", kFloats, "Queries, keys, then values.");
-  op.input(&Args::angles, "angles", "[T, 2, D / 2]", DType::kFloat32, "From _rotary_angles.");
-  op.input(&Args::position, "position", "[1]", DType::kInt64,
-           "The position of the first token. Past the cache it is an error, or zeros on a GPU.");
+  op.input(&Args::qkv, "qkv", "[T, C]", kFloats, "Queries, then G keys, then G values.");
+  op.input(&Args::angles, "angles", "[T, 2, P]", DType::kFloat32,
+           "From _rotary_angles. They turn the first 2 P features of a head.");
+  op.input(&Args::position, "position", "[...]", DType::kInt64, kRunsDoc);
   op.mutated(&Args::key_cache, "key_cache", "[G, B, D, 16]", DType::kFloat16,
-             "Keys, in blocks of 16 positions. What no call has written is never used.");
+             "Keys, in blocks of 16 positions. What no call has written is never used. "
+             "A position past its end is an error, or gives zeros on a GPU.");
   op.mutated(&Args::value_cache, "value_cache", "[G, 16 * B, D]", DType::kFloat16, "Values.");
   op.scalar(&Args::heads, "heads", "How many queries a token has.").range(1, kMaxHeads);
   op.scalar(&Args::scale, "scale", "Multiplies the scores.");
@@ -161,6 +193,24 @@ OPKILN_OP(_attention, AttentionArgs) {
             "range.")
       .defaults_to("1.0");
   op.scalar(&Args::value_scale, "value_scale", "The same for the values.").defaults_to("1.0");
+  op.input(&Args::pages, "pages", "[S, W]", DType::kInt32,
+           "For each slot, the cache's page for each 128 positions. Only those seen are read.")
+      .defaults_to("None");
+  op.input(&Args::sinks, "sinks", "[heads]", DType::kFloat32,
+           "For each query, one more score, whose value is zero.")
+      .defaults_to("None");
+  op.scalar(&Args::soft_cap, "soft_cap", "A score s becomes soft_cap * tanh(s / soft_cap).")
+      .defaults_to("None");
+  op.scalar(&Args::norms_values, "norms_values", "Each value gets an RMS norm with no gains.")
+      .defaults_to("False");
+  op.scalar(&Args::only_reads, "only_reads", "qkv has only queries: another layer fills the cache.")
+      .defaults_to("False");
+  op.scalar(&Args::query_growth, "query_growth",
+            "A query is multiplied by 1 + query_growth * log(1 + position // growth_period).")
+      .defaults_to("0.0");
+  op.scalar(&Args::growth_period, "growth_period", "See query_growth.")
+      .range(1, INT32_MAX)
+      .defaults_to("1");
   op.output(&Args::y, "y", "[T, heads * D]", dtype_of("qkv"), "Each query's mix of values.");
   op.check(check_attention);
   op.kernel(Device::kCpu, attention_reference);

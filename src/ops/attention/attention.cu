@@ -5,6 +5,7 @@
 
 #include "ops/attention/attend.cuh"
 #include "ops/attention/decode.cuh"
+#include "ops/attention/rotary_angles.h"
 
 namespace opkiln::ops {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 using namespace attend;
 
 constexpr int kMostSplits = kWarpSize;
+constexpr int kMostFeatures = 256;  // Of a head.
 
 __global__ void __launch_bounds__(kThreads)
     angles_kernel(int64_t count, int64_t pairs, const int64_t* position, const float* frequencies,
@@ -58,7 +60,7 @@ struct Rotation {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     rotate_kernel(const Problem problem, const Rotation rotation) {
-  constexpr int kPairs = kMaxHeadSize / 2 / kWarpSize;
+  constexpr int kPairs = kMostFeatures / 2 / kWarpSize;
   const AttentionShape& shape = problem.shape;
   const int64_t token = blockIdx.x;
   const int head = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // A block for each row and a thread for each feature, which adds the splits in their order. The
 // bound of one block lets it have the registers to load them all at once.
-__global__ void __launch_bounds__(kMaxHeadSize, 1)
+__global__ void __launch_bounds__(kMostFeatures, 1)
     merge_kernel(const Problem problem, int tile_positions) {
   const AttentionShape& shape = problem.shape;
   const int row = blockIdx.x;
@@ -191,6 +193,11 @@ Status attend_and_merge(const Queue& queue, Problem problem) {
 
 Status attention_cuda(const AttentionArgs& args, Context& context) {
   const AttentionShape shape(args);
+  OPKILN_REQUIRE(!args.pages && !args.sinks && !args.soft_cap && !args.norms_values &&
+                     !args.only_reads && args.query_growth == 0,
+                 "pages and the arguments after it have no CUDA kernel");
+  OPKILN_REQUIRE(shape.size <= kMostFeatures && 2 * args.angles.size(2) == shape.size,
+                 "on CUDA, angles must turn whole heads of at most %d features", kMostFeatures);
   if (shape.tokens == 0) return Status::success();
   Problem problem{shape,
                   args.position.as<int64_t>(),

@@ -1,36 +1,20 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
 
 #include "opkiln/op.h"
+#include "ops/runs.h"
 
 namespace opkiln::ops {
 
 // Keys are stored in blocks of this many positions, a position in each lane, so that their scores
 // need no sum across lanes.
 inline constexpr int kKeyBlock = 16;
-inline constexpr int kMaxHeadSize = 256;
-
-struct RotaryAnglesArgs {
-  TensorView tokens;
-  TensorView position;
-  TensorView frequencies;
-  double gain = 1;
-  TensorView angles;
-};
-
-// Sets the cosine and sine of pair `index % pairs` of token `index / pairs`.
-OPKILN_HOST_DEVICE inline void write_angle(int64_t index, int64_t pairs, int64_t position,
-                                           const float* frequencies, float gain, float* angles) {
-  const int64_t token = index / pairs;
-  // The product is rounded to float, as transformers rounds it.
-  const float angle =
-      (static_cast<float>(position) + static_cast<float>(token)) * frequencies[index % pairs];
-  angles[index + token * pairs] = cosf(angle) * gain;
-  angles[index + (token + 1) * pairs] = sinf(angle) * gain;
-}
+inline constexpr int kMaxHeadSize = 512;
+inline constexpr int kPage = 128;  // Positions.
 
 struct AttentionArgs {
   TensorView qkv;
@@ -47,7 +31,44 @@ struct AttentionArgs {
   double query_scale = 1;
   double key_scale = 1;
   double value_scale = 1;
+  std::optional<TensorView> pages;
+  std::optional<TensorView> sinks;
+  std::optional<double> soft_cap;
+  bool norms_values = false;
+  bool only_reads = false;
+  double query_growth = 0;
+  int64_t growth_period = 1;
   TensorView y;
+
+  // The most positions of one sequence.
+  int64_t context() const { return pages ? pages->size(1) * kPage : value_cache.size(1); }
+  double query_gain(int64_t at) const {
+    const int64_t periods = at / growth_period;
+    return query_growth == 0 ? 1 : 1 + query_growth * std::log1p(static_cast<double>(periods));
+  }
+};
+
+// Where in the cache a sequence's positions lie.
+class Places {
+ public:
+  Places(const AttentionArgs& args, int64_t slot)
+      : pages_(args.pages ? args.pages->as<int32_t>() + slot * args.pages->size(1) : nullptr) {}
+
+  int64_t operator()(int64_t position) const {
+    return pages_ == nullptr ? position
+                             : int64_t{pages_[position / kPage]} * kPage + position % kPage;
+  }
+
+  // The positions from `position` up to the result, which is at most `end`, follow each other.
+  int64_t adjacent_until(int64_t position, int64_t end) const {
+    if (pages_ == nullptr) return end;
+    int64_t page = position / kPage + 1;
+    while (page * kPage < end && pages_[page] - 1 == pages_[page - 1]) ++page;
+    return std::min(page * kPage, end);
+  }
+
+ private:
+  const int32_t* pages_;
 };
 
 // One call's sizes and where things lie. A row is one query head of one token; the rows that share
@@ -64,7 +85,7 @@ struct AttentionShape {
   explicit AttentionShape(const AttentionArgs& args)
       : tokens(args.qkv.size(0)),
         capacity(args.value_cache.size(1)),
-        window(args.window.value_or(capacity)),
+        window(args.window.value_or(args.context())),
         heads(static_cast<int>(args.heads)),
         key_heads(static_cast<int>(args.key_cache.size(0))),
         group(heads / key_heads),
@@ -83,11 +104,11 @@ struct AttentionShape {
     return (head / group * rows() + token * group + head % group) * size;
   }
   // Its features are kKeyBlock apart.
-  OPKILN_HOST_DEVICE int64_t key_at(int key_head, int64_t position) const {
-    return value_at(key_head, position - position % kKeyBlock) + position % kKeyBlock;
+  OPKILN_HOST_DEVICE int64_t key_at(int key_head, int64_t place) const {
+    return value_at(key_head, place - place % kKeyBlock) + place % kKeyBlock;
   }
-  OPKILN_HOST_DEVICE int64_t value_at(int key_head, int64_t position) const {
-    return (key_head * capacity + position) * size;
+  OPKILN_HOST_DEVICE int64_t value_at(int key_head, int64_t place) const {
+    return (key_head * capacity + place) * size;
   }
   OPKILN_HOST_DEVICE int64_t first_visible(int64_t position) const {
     return position < window ? 0 : position - window + 1;

@@ -3,42 +3,82 @@
 
 using namespace opkiln;
 
-enum : int { kKeyBlock = 16, kMaxHeadSize = 256, kFeaturesPerLane = kMaxHeadSize / tiles::kLanes };
+enum : int { kKeyBlock = 16, kPage = 128, kMaxHeadSize = 512 };
+enum : int { kFeaturesPerLane = kMaxHeadSize / tiles::kLanes };
 
-kernel void rotary_angles(device const long* position, device const float* frequencies,
+// The run that a token is in, as ops/runs.h describes them. No host has checked them.
+struct Run {
+  long slot;
+  long position;
+  long tokens;
+  long first_token;
+};
+
+// `listed` is how many runs there are, or 0 for a lone position.
+inline Run run_of(device const long* runs, int listed, long tokens, long token) {
+  Run run = {0, runs[0], listed == 0 ? tokens : 0, 0};
+  for (int at = 0; at < listed && token - run.first_token >= run.tokens; ++at) {
+    const long count = min(max(runs[3 * at + 2], long(0)), tokens);
+    run = Run{runs[3 * at], runs[3 * at + 1], count, run.first_token + run.tokens};
+  }
+  return run;
+}
+
+kernel void rotary_angles(device const long* runs, device const float* frequencies,
                           device float* angles, constant float& gain, constant uint& pairs,
-                          constant uint& count, uint index [[thread_position_in_grid]]) {
+                          constant uint& count, constant int& listed,
+                          uint index [[thread_position_in_grid]]) {
   if (index >= count) return;
   const long token = index / pairs;
-  const float angle =
-      (static_cast<float>(*position) + static_cast<float>(token)) * frequencies[index % pairs];
+  const Run run = run_of(runs, listed, count / pairs, token);
+  const float position =
+      static_cast<float>(run.position) + static_cast<float>(token - run.first_token);
+  const float angle = position * frequencies[index % pairs];
   angles[index + token * pairs] = precise::cos(angle) * gain;
   angles[index + (token + 1) * pairs] = precise::sin(angle) * gain;
 }
 
-#define OPKILN_SHAPE_PARAMETERS                                                            \
-  device const long *position, constant int2 &head_counts, constant int2 &size_and_tokens, \
+#define OPKILN_SHAPE_PARAMETERS                                                                   \
+  device const long *runs, constant int &listed, device const int *pages,                         \
+      constant int2 &slots_and_pages, constant int2 &head_counts, constant int2 &size_and_tokens, \
       constant int2 &capacity_and_window
-#define OPKILN_SHAPE                                                               \
-  {                                                                                \
-    *position, head_counts.x, head_counts.y, size_and_tokens.x, size_and_tokens.y, \
-        capacity_and_window.x, capacity_and_window.y                               \
+#define OPKILN_SHAPE                                                                               \
+  {                                                                                                \
+    run_of(runs, listed, size_and_tokens.y, group.y), group.y, pages, slots_and_pages.x,           \
+        slots_and_pages.y, head_counts.x, head_counts.y, size_and_tokens.x, capacity_and_window.x, \
+        capacity_and_window.y                                                                      \
   }
 
+// As one token sees it.
 struct Shape {
-  long start;
+  Run run;
+  long token;
+  device const int* pages;
+  int slots;
+  int page_count;  // Of each slot. 0 if positions are places.
   int heads;
   int key_heads;
   int size;
-  int tokens;
   int capacity;
   int window;
 
-  bool fits() const { return start >= 0 && start <= capacity - tokens; }
-  long query_at(long token, int head) const { return (token * heads + head) * size; }
-  long value_at(long key_head, int slot) const { return (key_head * capacity + slot) * size; }
-  long key_at(long key_head, int slot) const {
-    return value_at(key_head, slot - slot % kKeyBlock) + slot % kKeyBlock;
+  bool fits() const {
+    const long context = page_count > 0 ? page_count * kPage : capacity;
+    return run.slot >= 0 && run.slot < slots && token - run.first_token < run.tokens &&
+           run.position >= 0 && run.position <= context - run.tokens;
+  }
+  int own_position() const { return static_cast<int>(run.position + token - run.first_token); }
+  int place_of(int position) const {
+    if (page_count == 0) return position;
+    const int page = pages[run.slot * page_count + position / kPage];
+    return min(max(page, 0), capacity / kPage - 1) * kPage + position % kPage;
+  }
+  long query_at(int head) const { return (token * heads + head) * size; }
+  long value_at(long key_head, int position) const {
+    return (key_head * capacity + place_of(position)) * size;
+  }
+  long key_at(long key_head, int position) const {
+    return value_at(key_head, position - position % kKeyBlock) + position % kKeyBlock;
   }
 };
 
@@ -48,46 +88,48 @@ kernel void rotate_heads(device const void* qkv, device const float* angles,
                          device const void* query_norm, device const void* key_norm,
                          device float* queries, device half* keys, device half* values,
                          constant ulong& dtypes, constant float& eps, constant float& key_scale,
-                         constant float& value_scale, OPKILN_SHAPE_PARAMETERS,
+                         constant float& value_scale, constant int2& columns_and_pairs,
+                         constant uint& norms_values, OPKILN_SHAPE_PARAMETERS,
                          uint2 group [[threadgroup_position_in_grid]],
                          uint lane [[thread_index_in_simdgroup]]) {
   const Shape shape = OPKILN_SHAPE;
   if (!shape.fits()) return;
   const int head = group.x;
   const long token = group.y;
-  const int slot = static_cast<int>(shape.start + token);
+  const int position = shape.own_position();
   const Floats x = {qkv, dtype_at(dtypes, 0)};
-  const long first = (token * (shape.heads + 2 * shape.key_heads) + head) * shape.size;
+  const long first = token * columns_and_pairs.x + head * shape.size;
   const int key_head = head - shape.heads;
-  if (key_head >= shape.key_heads) {
-    const long at = shape.value_at(key_head - shape.key_heads, slot);
-    for (int d = lane; d < shape.size; d += tiles::kLanes) {
-      values[at + d] = half(x[first + d] * value_scale);
-    }
-    return;
-  }
-
   const bool is_query = key_head < 0;
+  const bool is_value = key_head >= shape.key_heads;
   const Floats gains = {is_query ? query_norm : key_norm, dtype_at(dtypes, is_query ? 1 : 2)};
   float scale = 1.0F;
-  if (gains.exists()) {
+  if (is_value ? norms_values != 0 : gains.exists()) {
     float squares = 0.0F;
     for (int d = lane; d < shape.size; d += tiles::kLanes) squares += x[first + d] * x[first + d];
     scale = precise::rsqrt(simd_sum(squares) / static_cast<float>(shape.size) + eps);
   }
-  const int pairs = shape.size / 2;
-  for (int d = lane; d < pairs; d += tiles::kLanes) {
-    const float a = x[first + d] * (gains.exists() ? gains[d] * scale : 1.0F);
-    const float b = x[first + pairs + d] * (gains.exists() ? gains[pairs + d] * scale : 1.0F);
-    const float cosine = angles[token * shape.size + d];
-    const float sine = angles[token * shape.size + pairs + d];
-    const float2 turned = float2(a * cosine - b * sine, b * cosine + a * sine);
+  if (is_value) {
+    const long at = shape.value_at(key_head - shape.key_heads, position);
+    for (int d = lane; d < shape.size; d += tiles::kLanes) {
+      values[at + d] = half(x[first + d] * scale * value_scale);
+    }
+    return;
+  }
+
+  const int pairs = columns_and_pairs.y;
+  for (int d = lane; d < shape.size; d += tiles::kLanes) {
+    float turned = x[first + d] * (gains.exists() ? gains[d] * scale : 1.0F);
+    if (d < 2 * pairs) {
+      const int mate = d < pairs ? d + pairs : d - pairs;
+      const float other = x[first + mate] * (gains.exists() ? gains[mate] * scale : 1.0F);
+      device const float* cosine = angles + 2 * token * pairs + d % pairs;
+      turned = turned * cosine[0] + (d < pairs ? -other : other) * cosine[pairs];
+    }
     if (is_query) {
-      queries[shape.query_at(token, head) + d] = turned.x;
-      queries[shape.query_at(token, head) + pairs + d] = turned.y;
+      queries[shape.query_at(head) + d] = turned;
     } else {
-      keys[shape.key_at(key_head, slot) + d * kKeyBlock] = half(turned.x * key_scale);
-      keys[shape.key_at(key_head, slot) + (pairs + d) * kKeyBlock] = half(turned.y * key_scale);
+      keys[shape.key_at(key_head, position) + d * kKeyBlock] = half(turned * key_scale);
     }
   }
 }
@@ -96,9 +138,10 @@ kernel void rotate_heads(device const void* qkv, device const float* angles,
 // softmax of its own that it rescales as it goes. A lane scores one position, then mixes a few
 // features.
 kernel void attend(device const float* queries, device const half* keys, device const half* values,
-                   device void* y, constant ulong& dtypes, constant float& scale,
-                   constant float& value_scale, OPKILN_SHAPE_PARAMETERS,
-                   uint2 group [[threadgroup_position_in_grid]],
+                   device const void* sinks, device void* y, constant ulong& dtypes,
+                   constant float& scale, constant float& value_scale, constant float& soft_cap,
+                   constant float& query_growth, constant int& growth_period,
+                   OPKILN_SHAPE_PARAMETERS, uint2 group [[threadgroup_position_in_grid]],
                    uint index [[thread_index_in_threadgroup]]) {
   const int simdgroups = tiles::kVectorSimdgroups;
   threadgroup float weights[simdgroups][tiles::kLanes];
@@ -107,7 +150,7 @@ kernel void attend(device const float* queries, device const half* keys, device 
   threadgroup float totals[simdgroups];
   const Shape shape = OPKILN_SHAPE;
   const WritableFloats results = {y, dtype_at(dtypes, 0)};
-  const long query = shape.query_at(group.y, group.x);
+  const long query = shape.query_at(group.x);
   if (!shape.fits()) {
     for (int d = index; d < shape.size; d += simdgroups * tiles::kLanes)
       results.set(query + d, 0.0F);
@@ -116,22 +159,27 @@ kernel void attend(device const float* queries, device const half* keys, device 
   const int lane = index % tiles::kLanes;
   const int own = index / tiles::kLanes;
   const int key_head = group.x / (shape.heads / shape.key_heads);
-  const int last = static_cast<int>(shape.start + group.y);
+  const int last = shape.own_position();
   const int first = max(last - shape.window + 1, 0);
+  const float gain =
+      1.0F + query_growth * precise::log(static_cast<float>(1 + last / growth_period));
 
-  float peak = -FLT_MAX;
-  float total = 0.0F;
+  const Floats sink = {sinks, dtype_at(dtypes, 3)};
+  const bool has_sink = sink.exists() && own == 0;
+  float peak = has_sink ? fmax(sink[group.x], -FLT_MAX) : -FLT_MAX;
+  float total = has_sink ? precise::exp(sink[group.x] - peak) : 0.0F;
   float mixed[kFeaturesPerLane] = {};
-  for (int run = first - first % tiles::kLanes + own * tiles::kLanes; run <= last;
-       run += simdgroups * tiles::kLanes) {
+  for (int base = first - first % tiles::kLanes + own * tiles::kLanes; base <= last;
+       base += simdgroups * tiles::kLanes) {
     float score = -INFINITY;
-    if (run + lane >= first && run + lane <= last) {
-      device const half* key = keys + shape.key_at(key_head, run + lane);
+    if (base + lane >= first && base + lane <= last) {
+      device const half* key = keys + shape.key_at(key_head, base + lane);
       score = 0.0F;
       for (int d = 0; d < shape.size; ++d) {
         score = fma(queries[query + d], float(key[d * kKeyBlock]), score);
       }
-      score *= scale;
+      score *= scale * gain;
+      if (soft_cap > 0.0F) score = soft_cap * precise::tanh(score / soft_cap);
     }
     const float new_peak = fmax(peak, simd_max(score));
     const float decay = precise::exp(peak - new_peak);
@@ -145,9 +193,9 @@ kernel void attend(device const float* queries, device const half* keys, device 
       const int d = i * tiles::kLanes + lane;
       if (d >= shape.size) continue;
       mixed[i] *= decay;
-      for (int slot = max(run, first); slot <= min(run + tiles::kLanes - 1, last); ++slot) {
-        const float value = float(values[shape.value_at(key_head, slot) + d]);
-        mixed[i] = fma(weights[own][slot - run], value, mixed[i]);
+      for (int at = max(base, first); at <= min(base + tiles::kLanes - 1, last); ++at) {
+        const float value = float(values[shape.value_at(key_head, at) + d]);
+        mixed[i] = fma(weights[own][at - base], value, mixed[i]);
       }
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);

@@ -52,6 +52,11 @@ struct SoftmaxRows {
       simd::store(own, simd::fma(simd::load(sum(source) + d), share, simd::load(own)));
     }
   }
+  // One more score, whose value is zero.
+  void add_sink(int row, float score) const {
+    if (score > peak(row)) raise_peak(row, score);
+    *totals(row) += std::exp2(score - peak(row));
+  }
   void normalize(int row) const {
     scale(row, simd::splat(1 / simd::reduce_sum(simd::load(totals(row)))));
   }
@@ -83,6 +88,15 @@ namespace softmax_detail {
 inline void hide(float* scores, int count, int64_t begin, int64_t end) {
   for (int64_t at = std::max<int64_t>(begin, 0); at < std::min<int64_t>(end, count); ++at) {
     scores[at] = -INFINITY;
+  }
+}
+
+// cap * tanh(score / cap), whose exponential must not overflow.
+inline void soften(float* scores, int count, float cap) {
+  const float rate = static_cast<float>(2 * M_LOG2E) / cap;
+  for (int at = 0; at < count; at += kLanes) {
+    const F32 power = simd::exp2(simd::min(simd::splat(100.0F), simd::load(scores + at) * rate));
+    simd::store(scores + at, (power - 1) / (power + 1) * cap);
   }
 }
 
@@ -131,8 +145,8 @@ __attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all, i
 
 // Takes up to kFoldedRows rows and kRowStride positions, and prefetches as much from
 // `upcoming_keys` on as the span has. `visible` is null if each row sees whole blocks and all of
-// them.
-inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visible,
+// them. `soft_cap` is 0 for none.
+inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visible, float soft_cap,
                  const Float16* upcoming_keys) {
   using namespace softmax_detail;
   decltype(&multiply<1>) product = nullptr;
@@ -142,6 +156,7 @@ inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visib
   alignas(64) float scores[kFoldedRows][kRowStride];
   product(Product<OneRun>::with_keys(rows.queries, rows.size, OneRun(span.values)), span.keys,
           padded / kKeyBlock, scores[0]);
+  for (int r = 0; soft_cap > 0 && r < rows.count; ++r) soften(scores[r], padded, soft_cap);
   for (int r = 0; visible != nullptr && r < rows.count; ++r) {
     hide(scores[r], padded, 0, visible[r].first);
     hide(scores[r], padded, std::min<int64_t>(visible[r].end, span.count), padded);

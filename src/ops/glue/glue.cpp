@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cinttypes>
 
+#include "ops/runs.h"
+
 namespace opkiln::ops {
 namespace {
 
@@ -64,6 +66,30 @@ Status scale(const ScaleArgs& args, Context& context) {
   return Status::success();
 }
 
+struct TakeRunsArgs {
+  TensorView tokens;
+  TensorView position;
+  TensorView rows;
+  TensorView kept;
+  TensorView runs;
+};
+
+Status take_runs(const TakeRunsArgs& args, Context& /*context*/) {
+  const int64_t count = args.tokens.size(0);
+  OPKILN_TRY(check_runs(args.position, count, INT64_MAX));
+  const Runs runs(args.position, count);
+  for (int64_t at = 0; at < args.rows.size(0); ++at) {
+    int64_t row = args.rows.as<int64_t>()[at];
+    OPKILN_REQUIRE(row >= 0 && row < count, "rows must be from 0 to %" PRId64 ", got %" PRId64,
+                   count - 1, row);
+    args.kept.as<int64_t>()[at] = args.tokens.as<int64_t>()[row];
+    const Run* run = runs.begin();
+    for (; row >= run->tokens; ++run) row -= run->tokens;
+    static_cast<Run*>(args.runs.data)[at] = {run->slot, run->position + row, 1};
+  }
+  return Status::success();
+}
+
 struct OneSequenceArgs {
   TensorView tokens;
   TensorView flat;
@@ -85,6 +111,16 @@ OPKILN_OP(_take_rows, TakeRowsArgs) {
            "The rows to read. One out of range is an error on the CPU, and gives zeros on a GPU.");
   op.output(&TakeRowsArgs::rows, "rows", "[..., D]", dtype_of("x"), "One row for each index.");
   op.kernel(Device::kCpu, take_rows);
+}
+
+OPKILN_OP(_take_runs, TakeRunsArgs) {
+  op.doc("Makes a step of some of a step's tokens, each a run of its own.");
+  op.input(&TakeRunsArgs::tokens, "tokens", "[T]", DType::kInt64, "The step's tokens.");
+  op.input(&TakeRunsArgs::position, "position", "[...]", DType::kInt64, kRunsDoc);
+  op.input(&TakeRunsArgs::rows, "rows", "[N]", DType::kInt64, "Which to keep.");
+  op.output(&TakeRunsArgs::kept, "kept", "[N]", DType::kInt64, "Those tokens.");
+  op.output(&TakeRunsArgs::runs, "runs", "[N, 3]", DType::kInt64, "Their runs.");
+  op.kernel(Device::kCpu, take_runs);
 }
 
 OPKILN_OP(_concatenate, ConcatenateArgs) {
@@ -116,7 +152,7 @@ OPKILN_OP(_one_sequence, OneSequenceArgs) {
   op.doc("Turns the tokens that ExecuTorch's text runner passes into a flat batch.");
   op.input(&OneSequenceArgs::tokens, "tokens", "[1, T]", DType::kInt64, "One sequence's.");
   op.output(&OneSequenceArgs::flat, "flat", "[T]", DType::kInt64, "The same tokens.");
-  op.output(&OneSequenceArgs::last, "last", "[]", DType::kInt64, "The index of the last.");
+  op.output(&OneSequenceArgs::last, "last", "[1]", DType::kInt64, "The index of the last.");
   op.kernel(Device::kCpu, one_sequence);
 }
 

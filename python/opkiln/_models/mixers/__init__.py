@@ -1,0 +1,1 @@
+"""A file for each kind of mixer: what a block does between its norm and its residual."""

@@ -1,0 +1,74 @@
+"""Causal attention over a cache of keys and values."""
+
+from typing import Any
+
+import torch
+
+from opkiln._graph.graph import Value
+from opkiln._models.cache_scales import cache_scales
+from opkiln._models.mixers.base import Mixer, Room, Site, Step
+from opkiln._models.spec import Attention, NotFusable
+from opkiln._ops import ops
+from opkiln._ops.calls import call
+
+_KEY_BLOCK = 16
+_MAX_HEAD_SIZE = {"cpu": 512, "cuda": 256}
+
+
+class SelfAttention(Mixer):
+    def __init__(self, own: Attention, site: Site) -> None:
+        _check(own, site.spec.device)
+        self.spec = own
+        self.qkv = site.projections.concatenate_linears(*own.qkv)
+        self.output = site.projections.linear(own.output)
+        self._sinks = None if own.sinks is None else own.sinks.detach().float()
+        if own.shares is None:
+            self._scales = cache_scales(own, self.qkv, site.block.norm, site.spec)
+        else:
+            source: Any = site.earlier[own.shares]
+            self.reads, self._scales = source, (1.0, *source._scales[1:])
+
+    def __call__(self, x: Any, step: Step, /, *state: Any) -> Any:
+        own = self.spec
+        norms: tuple[Any, ...] = (None, None, 0.0)
+        if own.head_norms is not None:
+            norms = (*(norm.weight for norm in own.head_norms), own.head_norms[0].eps)
+        return call(
+            ops._attention.default,
+            *(self.qkv(x), step.angles(own.rotation), step.position, *state),
+            *(own.heads, own.scale, own.window, *norms, *self._scales, step.pages[own.window]),
+            *(self._sinks, own.soft_cap, own.norms_values, own.shares is not None),
+            *(own.query_growth or (0.0, 1)),
+        )
+
+    def state(self, room: Room) -> list[Value]:
+        """Each piece grows along its second dimension."""
+        heads, size = self.spec.key_heads, self.spec.head_size
+        blocks = -(-room.positions[self.spec.window] // _KEY_BLOCK)
+        shapes = [(heads, blocks, size, _KEY_BLOCK), (heads, blocks * _KEY_BLOCK, size)]
+        return [] if self.reads else [Value(shape, torch.float16) for shape in shapes]
+
+    def read_cache(
+        self, keys: torch.Tensor, values: torch.Tensor, places: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """The keys and values at these places, as float32 ``[key heads, places, head size]``."""
+        _, key_scale, value_scale = self._scales
+        keys = keys.transpose(2, 3)[:, places // _KEY_BLOCK, places % _KEY_BLOCK]
+        return [keys.float() / key_scale, values[:, places].float() / value_scale]
+
+
+def _check(own: Attention, device: torch.device) -> None:
+    size, most = own.head_size, _MAX_HEAD_SIZE[device.type]
+    if size % 16 != 0 or size > most:
+        raise NotFusable(f"its head size, {size}, is no multiple of 16 up to {most}")
+    forms = {
+        "a RoPE of a part of each head": 2 * len(own.rotation.frequencies) != size,
+        "sinks": own.sinks is not None,
+        "a soft cap": own.soft_cap is not None,
+        "a norm of its values": own.norms_values,
+        "the keys of another layer": own.shares is not None,
+        "queries that grow with their position": own.query_growth is not None,
+    }
+    for form, has_it in forms.items():
+        if has_it and device.type == "cuda":
+            raise NotFusable(f"its attention has {form}, for which there is no CUDA kernel")
