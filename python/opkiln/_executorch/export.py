@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from opkiln._base.files import PathLike, check_writable
 from opkiln._executorch.branches import copy_branch_results, has_branches
 from opkiln._executorch.failures import explaining
+from opkiln._executorch.fusion import fuse_ops
 from opkiln._executorch.inference import contiguous_copy, for_inference
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
 from opkiln._executorch.mapping import map_ops, traceable_batched_nms
@@ -33,6 +34,7 @@ def export(
     partitioners: Sequence[Any] | None = None,
     *,
     check: bool = True,
+    fuse: bool = True,
 ) -> None:
     """Exports ``module``, as it computes in eval mode, to an ExecuTorch program.
 
@@ -48,8 +50,12 @@ def export(
             them to ExecuTorch's own kernels.
         check: whether to run the program on the examples first, and refuse it unless it gives the
             module's results.
+        fuse: whether attention, norms and low-bit layers' activations become opkiln's fused ops,
+            which a runtime then needs. With a delegate other than XNNPACK they never do.
     """
-    write_program(module, example_inputs, Path(path), dynamic_shapes, partitioners, {}, check=check)
+    write_program(
+        module, example_inputs, Path(path), dynamic_shapes, partitioners, {}, check=check, fuse=fuse
+    )
 
 
 def write_program(
@@ -61,6 +67,7 @@ def write_program(
     constants: Mapping[str, Any],
     caches: Collection[str] = (),
     check: bool = True,
+    fuse: bool = True,
 ) -> None:
     """Exports as ``export`` does. Each of ``constants`` becomes a method that returns it.
 
@@ -86,7 +93,8 @@ def write_program(
         signature = Signature(exported, dynamic_shapes)
         methods = signature.methods() | dict(constants)
         with explaining(f"ExecuTorch can't lower {name}", exported):
-            serialized, mutated = _lower(exported, delegates, has_other_delegates, methods, caches)
+            program = fuse_ops(exported) if fuse and not has_other_delegates else exported
+            serialized, mutated = _lower(program, delegates, has_other_delegates, methods, caches)
         if check:
             smallest = signature.smallest_shapes()
             Trial(module, inputs, exported, smallest, mutated, has_other_delegates).run(

@@ -143,6 +143,27 @@ _EXPERTS = {
     "bias": RANDOM,
 }
 
+_SDPA = {
+    "B": 2,
+    "...": (2,),
+    "S": 150,
+    "QW": 96,
+    "KW": 48,
+    "VW": 80,
+    "MB": 2,
+    "MH": 1,
+    "ML": 1,
+    "heads": 4,
+    "key_heads": 2,
+    "head_size": 24,
+    "value_size": 36,
+    "nan_if_masked": False,
+    "query_start": 0,
+    "key_start": 0,
+    "value_start": 5,
+    "causal": False,
+}
+
 CASES: dict[str, list[Case]] = {
     "linear": [
         weight | tokens | {"bias": RANDOM, "activations": mode, "rtol": rtol}
@@ -150,6 +171,10 @@ CASES: dict[str, list[Case]] = {
             _WEIGHTS, _TOKENS, _ROUNDED_ACTIVATIONS.items()
         )
     ],
+    "_linear_activation": [
+        _packed(4) | {"activations": "float", "function": it} for it in ("relu", "gelu", "silu")
+    ],
+    "_sdpa": [_SDPA | {"L": 2}, _SDPA | {"L": 70, "mask": RANDOM, "causal": True}],
     "_linear_backward": [*_WEIGHTS],
     "embedding": [weight | {"indices": _integers(0, 72, torch.int64)} for weight in _WEIGHTS],
     "int4mv": [
