@@ -24,5 +24,7 @@ from opkiln._quant.weight import PackedWeight as PackedWeight
 from opkiln._quant.weight import pack_weight as pack_weight
 from opkiln._quant.weight import quantize_weight as quantize_weight
 from opkiln._quantizing import quantize_ as quantize_
+from opkiln._text.encoder_decoder import EncoderDecoder as EncoderDecoder
+from opkiln._text.encoder_decoder_export import export_encoder_decoder as export_encoder_decoder
 from opkiln._text.generation import Generation as Generation
 from opkiln._text.language_model import LanguageModel as LanguageModel
