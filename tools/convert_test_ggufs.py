@@ -56,6 +56,20 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2, "num_global_key_value_heads": 1,
         "hidden_size_per_layer_input": 0, **GEMMA4,
     },
+    "gpt_oss": {
+        "model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16,
+        "sliding_window": 5, "intermediate_size": 64, "tie_word_embeddings": False,
+        "max_position_embeddings": 131072,
+    },
+    "granitemoe": {
+        "model_type": "granitemoe", "num_local_experts": 3, "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.5, "attention_multiplier": 0.4, "logits_scaling": 8.0,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 3},
+    "qwen3moe": {
+        "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16,
+        "moe_intermediate_size": 32, "norm_topk_prob": True,
+    },
     "granite": {
         "model_type": "granite", "embedding_multiplier": 12.0, "residual_multiplier": 0.5,
         "attention_multiplier": 0.4, "logits_scaling": 8.0,

@@ -10,6 +10,7 @@ from checkpoint_support import TOKENS, edit_json, edit_tensors, logits
 from expert_support import MIXTURES, tiny_mixture
 from model_support import dequantized_twin, with_twin
 from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import opkiln
 from opkiln._checkpoints.loading import build_model, open_to_quantize
@@ -75,14 +76,16 @@ def test_every_way_to_quantize_save_and_open_agrees(kind, rules, tmp_path):
         assert torch.equal(logits(other), logits(model))
 
 
-def test_a_16_bit_checkpoint_streams_in_and_runs_in_float32(tmp_path):
-    tiny_mixture("qwen3_moe").bfloat16().save_pretrained(tmp_path)
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_a_16_bit_checkpoint_streams_in_and_runs_in_float32(kind, tmp_path):
+    (original := tiny_mixture(kind).bfloat16()).save_pretrained(tmp_path)
     contents, policy = open_to_quantize(tmp_path, {"bits": 4})
     model, report = build_model(contents, None, policy)
     assert model.dtype == torch.float32
-    details = {layer.name: layer for layer in report}
-    assert details["model.layers.0.mlp.experts.down_proj"].bytes_before == 6 * 128 * 96 * 2
-    assert not details["model.layers.0.mlp.gate"].quantized
+    # Had transformers read them, they would have been in float32.
+    found = {layer.name: layer.bytes_before for layer in report if ".experts." in layer.name}
+    assert found == {name: original.get_parameter(name).nbytes for name in expert_layers(model)}
+    assert {it.detail for it in report if not it.quantized} == {"left: it routes tokens to experts"}
 
 
 def test_what_is_left_in_float_is_left_as_it_was():
@@ -143,6 +146,29 @@ def test_a_gptq_checkpoint_imports_exactly(kind, act_order, tmp_path, device):
     opkiln.save_model(model, tmp_path / "ours")
     for opener in (opkiln.load_model, AutoModelForCausalLM.from_pretrained):
         assert relative_error(logits(opener(tmp_path / "ours").to(device)), logits(original)) < 1e-4
+
+
+def test_gpt_oss_s_mxfp4_imports_as_transformers_dequantizes_it(tmp_path):
+    (original := tiny_mixture("gpt_oss")).save_pretrained(tmp_path)
+
+    def quantize(tensors):
+        for name in [name for name, it in tensors.items() if it.dim() == 3]:
+            count, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
+            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = blocks, scales
+            values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            original.get_parameter(name).data = values
+
+    edit_tensors(tmp_path / "model.safetensors", quantize)
+    scheme = {"quantization_config": {"quant_method": "mxfp4"}}
+    edit_json(tmp_path / "config.json", lambda config: config.update(scheme))
+    model = opkiln.load_model(tmp_path)
+    assert len(expert_layers(model)) == 4
+    for name, layer in expert_layers(model).items():
+        assert torch.equal(layer.dequantize(), original.get_parameter(name))
+        assert layer.packed.weight().nbytes < 0.57 * original.get_parameter(name).numel()
+    assert relative_error(logits(model), logits(original)) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ UP = "blk.1.ffn_up.weight"
         ({"general.architecture": "mamba"}, len, "architecture is 'mamba'"),
         ({"llama.feed_forward_length": 2**30}, len, "has shape .* calls for"),
         ({"llama.block_count": 2**30}, len, "block_count is"),
-        ({"llama.expert_count": 8}, len, "expert_count is set"),
+        ({"llama.expert_count": 8}, len, "expert_used_count is missing"),
         ({"llama.attention.scale": 0.5}, len, "attention.scale is set"),
         ({"llama.attention.sliding_window": 4}, len, "sliding_window is set"),
         ({"llama.attention.causal": False}, len, "causal is False"),

@@ -32,4 +32,22 @@ SHAPES = {
         use_double_wide_mlp=True,
         final_logit_softcapping=30.0,
     ),
+    "Granite-3.1-1B-A400M": _shape(
+        *("granitemoe", 49155, 1024, 512, 24, 16, 8, 131072),
+        num_local_experts=32,
+        num_experts_per_tok=8,
+        attention_multiplier=1 / 64,
+        embedding_multiplier=12.0,
+        residual_multiplier=0.22,
+        logits_scaling=6.0,
+    ),
+    "Qwen3-30B-A3B": _shape(
+        *("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 40960),
+        head_dim=128,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        tie_word_embeddings=False,
+    ),
 }

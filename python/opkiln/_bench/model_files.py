@@ -22,6 +22,7 @@ from opkiln._checkpoints.loading import build_model, open_contents
 from opkiln._executorch.export import quiet_dependencies
 from opkiln._models import shapes
 from opkiln._models.build import build_decoder
+from opkiln._quant.expert_linear import QuantizedExpertLinear
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
 from opkiln._quant.rules import Policy
 from opkiln._text.export import export_text_model
@@ -207,6 +208,8 @@ def _bytes_read(model: Any) -> int:
     for layer in model.modules():
         if isinstance(layer, QuantizedLinear):
             total += layer.packed.weight().nbytes
+        elif isinstance(layer, QuantizedExpertLinear):
+            total += layer.weight_of(0).nbytes * model.config.num_experts_per_tok
         elif not isinstance(layer, QuantizedEmbedding | torch.nn.Embedding):
             total += sum(weight.nbytes for weight in layer.parameters(recurse=False))
     return total

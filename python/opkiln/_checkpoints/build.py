@@ -11,7 +11,7 @@ from torch import nn
 from opkiln._checkpoints.config import make_generation_config
 from opkiln._checkpoints.contents import Adapter, Aqlm, Contents, Dense, Layer, Packed, Stored
 from opkiln._checkpoints.dense import Computed, choose_dtype, read_as
-from opkiln._checkpoints.experts import gather_experts
+from opkiln._checkpoints.experts import gather_experts, is_beside_experts
 from opkiln._checkpoints.install import (
     install_activation_scales,
     install_layers,
@@ -26,7 +26,7 @@ from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.calibrate.model import quantize_model
 from opkiln._quant.convert import is_conv1d, is_matrix_layer, obstacle_to
 from opkiln._quant.expert_linear import ExpertLinear
-from opkiln._quant.experts import QuantizedExperts, close_experts, routers_in
+from opkiln._quant.experts import close_experts
 from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear, restore_float
 from opkiln._quant.model import Report, plan_jobs
 from opkiln._quant.rules import Policy, Scheme
@@ -104,11 +104,9 @@ def _default_dtype(contents: Contents, skeleton: Skeleton, policy: Policy | None
         return torch.float32  # 16 bits would round much of an adapter's update away.
     jobs = [] if policy is None else plan_jobs(skeleton.model, policy, is_empty=True)
     leaving = {f"{n}.weight" for job in jobs if isinstance(job.plan, Scheme) for n in job.names}
-    # Routers and experts' biases stay in float, and should not make the activations 16 bits.
-    small = {it for block in skeleton.modules.values() for it in routers_in(block)}
-    small |= {it for it in skeleton.modules.values() if isinstance(it, QuantizedExperts)}
     staying = {k: it for k, it in contents.dense.items() if skeleton.own_name(k) not in leaving}
-    lesser = [staying.pop(key) for key in list(staying) if skeleton.module_of(key) in small]
+    # These stay in float, and should not make the activations 16 bits.
+    lesser = [staying.pop(key) for key in list(staying) if is_beside_experts(key, skeleton)]
     return choose_dtype(staying.values(), lesser)
 
 

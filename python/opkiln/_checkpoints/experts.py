@@ -20,7 +20,10 @@ from opkiln._quant.weight import TILE_ROWS, PackedWeight, join_rows, tile_groups
 # One expert's matrix, or that of all of them.
 _KEY = re.compile(r"(.*\bexperts)(?:\.(\d+))?\.(\w+)(?:\.weight)?")
 _BIAS = re.compile(r".*\bexperts\.\d+\.\w+\.bias")
-_MIXTRAL = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_GRANITE = re.compile(r"(?<=block_sparse_moe\.)((in|out)put_linear)")
+_OTHER_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_OTHER_NAMES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
+_ROUTER = re.compile(r"\b(gate|router|router\.layer|shared_expert_gate)\.weight$")
 _HALVES = ("gate_proj", "up_proj")
 
 
@@ -33,8 +36,8 @@ def gather_experts(contents: Contents, skeleton: Skeleton) -> None:
         if _BIAS.fullmatch(key) and key in dense and not dense[key].read().any():
             if skeleton.own_name(key) not in skeleton.tensors:
                 del dense[key]  # AutoGPTQ writes a bias of zeros for layers that have none.
-        elif match := _KEY.fullmatch(key):
-            owner, part = _own_name(match[1], skeleton), _MIXTRAL.get(match[3], match[3])
+        elif match := _KEY.fullmatch(_GRANITE.sub(r"experts.\1", key)):
+            owner, part = _own_name(match[1], skeleton), _OTHER_NAMES.get(match[3], match[3])
             is_half = part in _HALVES and f"{owner}.gate_up_proj" in skeleton.modules
             name = f"{owner}.{'gate_up_proj' if is_half else part}"
             if isinstance(skeleton.modules.get(name), ExpertLinear):
@@ -52,6 +55,13 @@ def gather_experts(contents: Contents, skeleton: Skeleton) -> None:
             layers[name] = joined
         else:
             dense[f"{name}.weight"] = joined
+
+
+def is_beside_experts(key: str, skeleton: Skeleton) -> bool:
+    """Whether this stored tensor is a router's weight or the experts' biases."""
+    if not (_ROUTER.search(key) or key.endswith("_proj_bias")):
+        return False
+    return any(isinstance(module, ExpertLinear) for module in skeleton.modules.values())
 
 
 def _own_name(experts: str, skeleton: Skeleton) -> str:
@@ -124,6 +134,9 @@ def _join_packed(parts: list[Packed], order: torch.Tensor | None, experts: int) 
         raise ValueError(f"a part's {rows} rows are no multiple of {TILE_ROWS}")
     if len({(it.zeros is None, it.zero_point) for it in weights}) > 1:
         weights = list(map(_with_zeros, weights))
+    if {it.scales.dtype for it in weights} == {torch.float16, torch.bfloat16}:
+        # MXFP4's scales become float16 only in the parts where they fit.
+        weights = [dataclasses.replace(it, scales=it.scales.float()) for it in weights]
     if len(set(map(_form, weights))) > 1 or len({part.activations for part in parts}) > 1:
         raise ValueError("its parts must all have one width, group size and type")
     joined = dataclasses.replace(join_rows(weights), permutation=None)

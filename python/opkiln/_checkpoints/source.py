@@ -15,6 +15,7 @@ from opkiln._checkpoints.formats import (
     gptq,
     mlx,
     modelopt,
+    mxfp4,
     native,
     torchao,
 )
@@ -33,6 +34,7 @@ _IMPORTERS = {
     "torchao": torchao.read_layers,
     "bitsandbytes": bitsandbytes.read_layers,
     "modelopt": modelopt.read_layers,
+    "mxfp4": mxfp4.read_layers,
 }
 _ACTIVATION_CHECKS = {
     "compressed-tensors": compressed_tensors.check_activations,

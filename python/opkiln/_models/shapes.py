@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from opkiln._base.shapes import SHAPES
-from opkiln._quant.convert import convert_layer
+from opkiln._quant.convert import convert_layer, matrix_shape
+from opkiln._quant.expert_linear import ExpertLinear
+from opkiln._quant.experts import is_experts, matrix_names, open_experts
 from opkiln._quant.layers import WeightStore
 from opkiln._quant.levels import Levels
 from opkiln._quant.weight import TILE_ROWS, PackedWeight, ceil_div, quantize_weight
@@ -36,11 +38,18 @@ def random_model(
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     random = torch.Generator(device).manual_seed(0)
     layers = [(it, it.weight) for it in model.modules() if isinstance(it, nn.Linear | nn.Embedding)]
-    _initialize_all_but(model, {id(weight) for _, weight in layers}, device)
+    stacks = [
+        getattr(it, name) for it in model.modules() if is_experts(it) for name in matrix_names(it)
+    ]
+    _initialize_all_but(model, {id(it) for it in (*dict(layers).values(), *stacks)}, device)
+    open_experts(model)
+    layers += [(it, it.weight) for it in model.modules() if isinstance(it, ExpertLinear)]
     stores: dict[int, WeightStore] = {}
     for layer, weight in layers:
         if id(weight) not in stores:
-            packed = _random_weight(weight.shape, random, bits, group_size, symmetric, levels)
+            packed = _random_weight(
+                matrix_shape(layer), random, bits, group_size, symmetric, levels
+            )
             stores[id(weight)] = WeightStore(packed)
         convert_layer(layer, stores[id(weight)], activations)
     model.requires_grad_(False)
@@ -62,7 +71,7 @@ def _initialize_all_but(model: Any, matrices: set[int], device: torch.device | s
     model.initialize_weights()
 
 
-def _random_weight(shape: torch.Size, random: torch.Generator, *scheme: Any) -> PackedWeight:
+def _random_weight(shape: tuple[int, ...], random: torch.Generator, *scheme: Any) -> PackedWeight:
     """Any bits are valid codes. Scales are shuffled, or a .pte would store equal ones once."""
     rows, columns = shape
     values = torch.randn(4 * TILE_ROWS, columns, generator=random, device=random.device)

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from opkiln._checkpoints.contents import Contents, Dense, Layer, Packed, import_each
-from opkiln._checkpoints.formats.gguf_architectures import ARCHITECTURES
+from opkiln._checkpoints.formats.gguf_architectures import ARCHITECTURES, WITH_EXPERTS
 from opkiln._checkpoints.formats.gguf_architectures.base import Keys
 from opkiln._checkpoints.formats.gguf_file import (
     FLOAT_TYPES,
@@ -23,7 +23,8 @@ def read_contents(path: Path) -> Contents:
     metadata, tensors = read_file(path)
     metadata.refuse(*(key for key in metadata.values if key.startswith(_REFUSED_SECTIONS)))
     kind = metadata.choice("general.architecture", ARCHITECTURES)
-    architecture = ARCHITECTURES[kind](Keys(metadata, kind), dict(tensors))
+    known = ARCHITECTURES | (WITH_EXPERTS if metadata.raw(f"{kind}.expert_count") else {})
+    architecture = known[kind](Keys(metadata, kind), dict(tensors))
     config = architecture.config
     dense: dict[str, Dense] = {}
     packed: dict[str, GgufTensor] = {}

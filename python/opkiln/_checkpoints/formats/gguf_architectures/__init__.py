@@ -1,6 +1,6 @@
 """A class for each of GGUF's architectures. ``base.Architecture`` says what one may change."""
 
-from opkiln._checkpoints.formats.gguf_architectures import gemma, llama, phi3
+from opkiln._checkpoints.formats.gguf_architectures import gemma, llama, mixtures, phi3
 from opkiln._checkpoints.formats.gguf_architectures.base import Architecture
 
 _ALL: tuple[type[Architecture], ...] = (
@@ -9,10 +9,15 @@ _ALL: tuple[type[Architecture], ...] = (
     llama.Granite,
     llama.Llama,
     llama.Mistral3,
+    mixtures.GptOss,
+    mixtures.GraniteMoe,
+    mixtures.Qwen3Moe,
     phi3.Phi3,
     llama.Qwen2,
     llama.Qwen3,
     llama.SmolLM3,
 )
 ARCHITECTURES = {it.name: it for it in _ALL}
-BY_MODEL_TYPE = {model_type: it for it in _ALL for model_type in it.model_types}
+# What a file of these architectures is if it has experts.
+WITH_EXPERTS: dict[str, type[Architecture]] = {"llama": mixtures.Mixtral}
+BY_MODEL_TYPE = {kind: it for it in (*_ALL, *WITH_EXPERTS.values()) for kind in it.model_types}
