@@ -1,5 +1,7 @@
 """Tiny mixtures of experts."""
 
+import contextlib
+
 import torch
 from model_support import GRANITE, ONE_WINDOW, SMALL_IDS, tiny_model
 
@@ -17,3 +19,24 @@ MIXTURES = {
 def tiny_mixture(kind, **changes):
     torch.manual_seed(0)
     return tiny_model(kind, **MIXTURES.get(kind, {}) | SMALL_IDS | changes)
+
+
+def clearly_routed_tokens(model, count, margin=0.01):
+    """Random tokens for which no router nearly ties, since any rounding could then tip it."""
+    gaps = []
+
+    def record(router, _inputs, outputs):
+        best = outputs[0].topk(router.top_k + 1).values
+        gaps.append(best[:, -2] - best[:, -1])
+
+    routers = [it for it in model.modules() if type(it).__name__.endswith("TopKRouter")]
+    tokens = torch.randint(size := model.config.vocab_size, (count,))
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for router in routers:
+            hooks.enter_context(router.register_forward_hook(record))
+        while True:
+            model(tokens[None])
+            if not (is_close := torch.stack(gaps).amin(0) < margin).any():
+                return tokens
+            tokens = torch.where(is_close, torch.randint_like(tokens, size), tokens)
+            gaps.clear()

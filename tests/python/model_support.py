@@ -79,10 +79,11 @@ def decoder_of(source, **options):
     return opkiln.LanguageModel(source, **options)._model.decoder
 
 
-def worst_error(decoder, twin, prompt=270, steps=64):
+def worst_error(decoder, twin, prompt=270, steps=64, tokens=None):
     """Over a prefill, which takes two calls by default, and decode steps."""
     decoder.max_tokens = min(decoder.max_tokens, 256)
-    tokens = torch.randint(twin.config.vocab_size, (prompt + steps,))
+    if tokens is None:
+        tokens = torch.randint(twin.config.vocab_size, (prompt + steps,))
     with torch.no_grad():
         expected = twin(tokens[None]).logits[0, prompt - 1 :]
     caches, tokens = [Cache()], tokens.tolist()

@@ -35,7 +35,7 @@ class Projections:
             return self._scaled(
                 lambda ids: call(ops.embedding.default, ids, self._dtype, *packed), scale
             )
-        table = self._float_weight(layer)
+        table = self.float_weight(layer)
         look_up = functools.partial(call, ops._take_rows.default, table)
         return self._scaled(look_up, scale, casts=table.dtype != self._dtype)
 
@@ -45,7 +45,7 @@ class Projections:
         # A subclass may compute something else.
         if type(layer) is not nn.Linear:
             return _ModuleCall(layer)
-        weight, bias = self._float_weight(layer), layer.bias
+        weight, bias = self.float_weight(layer), layer.bias
         return lambda x: call(ops._dense_linear.default, x, weight, bias)
 
     def concatenate_linears(self, *layers: nn.Module) -> Projection:
@@ -85,7 +85,7 @@ class Projections:
             return look_up
         return lambda ids: call(ops._scale.default, look_up(ids), scale, self._dtype)
 
-    def _float_weight(self, layer: Any) -> torch.Tensor:
+    def float_weight(self, layer: Any) -> torch.Tensor:
         weight = layer.weight.detach()
         key = (weight.data_ptr(), weight.shape, weight.stride())
         if key not in self._floats:

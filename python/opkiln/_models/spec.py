@@ -59,6 +59,37 @@ class Mlp:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Router:
+    """It chooses the ``top_k`` greatest of ``x @ weight.T + bias``, and gives each a share."""
+
+    weight: torch.Tensor
+    top_k: int
+    scoring: Literal["softmax", "softmax_of_chosen", "sigmoid"]
+    bias: torch.Tensor | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ClampedGate:
+    """``gate * sigmoid(slope * gate) * (up + 1)``, of clamped values that alternate in a row."""
+
+    slope: float
+    limit: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Experts:
+    """The sum of the chosen experts' MLPs, each times its share, and of a shared one's."""
+
+    router: Router
+    gate_and_up: nn.Module  # These two are of experts that quantize_ has converted.
+    down: nn.Module
+    activation: Literal["silu", "gelu_tanh"] | ClampedGate
+    biases: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)  # A row for each expert.
+    shared: Mlp | None = None
+    shared_gate: Router | None = None  # Of one row. Without it, the shared one's share is 1.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Block:
     """``x + scale * post_norm(mixer(norm(x)))``. A transformer's layer is two of these."""
 

@@ -3,19 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
-from opkiln._models.families import gemma3, granite, llama, mistral, phi3, qwen, smollm3
+from opkiln._models.families import (
+    gemma3,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen,
+    qwen3_moe,
+    smollm3,
+)
 from opkiln._models.families.unmodified import check_unmodified
 from opkiln._models.spec import NotFusable, Spec
 
 _FAMILIES: dict[str, Callable[[Any], Spec]] = {
     "Gemma3ForCausalLM": gemma3.spec_of,
+    "GptOssForCausalLM": gpt_oss.spec_of,
     "GraniteForCausalLM": granite.spec_of,
+    "GraniteMoeForCausalLM": granite.mixture_spec_of,
     "LlamaForCausalLM": llama.spec_of,
     "MinistralForCausalLM": qwen.spec_of,
     "MistralForCausalLM": mistral.spec_of,
+    "MixtralForCausalLM": mixtral.spec_of,
     "Phi3ForCausalLM": phi3.spec_of,
     "Qwen2ForCausalLM": qwen.spec_of,
     "Qwen3ForCausalLM": qwen.spec_of,
+    "Qwen3MoeForCausalLM": qwen3_moe.spec_of,
     "SmolLM3ForCausalLM": smollm3.spec_of,
 }
 

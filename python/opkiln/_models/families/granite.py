@@ -3,12 +3,22 @@
 import dataclasses
 from typing import Any
 
-from opkiln._models.families import llama
-from opkiln._models.spec import Spec
+from opkiln._models.families import llama, parts
+from opkiln._models.spec import Experts, Spec
 
 
 def spec_of(model: Any) -> Spec:
-    spec = llama.spec_of(model)
+    return _with_factors(llama.spec_of(model), model)
+
+
+def mixture_spec_of(model: Any) -> Spec:
+    def mixture(block: Any) -> Experts:
+        return parts.experts(block.experts, parts.router(block.router))
+
+    return _with_factors(llama.spec_of(model, mlp=mixture, mlp_name="block_sparse_moe"), model)
+
+
+def _with_factors(spec: Spec, model: Any) -> Spec:
     factor = float(model.config.residual_multiplier)
     return dataclasses.replace(
         spec,

@@ -5,7 +5,17 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from opkiln._models.spec import Attention, Block, Mlp, Norm, NotFusable, Rotation, Spec
+from opkiln._models.spec import (
+    Attention,
+    Block,
+    Experts,
+    Mlp,
+    Norm,
+    NotFusable,
+    Rotation,
+    Router,
+    Spec,
+)
 from opkiln._quant.layers import QuantizedEmbedding
 
 # Those whose frequencies don't depend on the length of the text.
@@ -68,6 +78,16 @@ def activation(module: Any) -> Literal["silu", "gelu_tanh"]:
 
 def mlp(module: Any) -> Mlp:
     return Mlp([module.gate_proj, module.up_proj], module.down_proj, activation(module.act_fn))
+
+
+def router(module: Any, normalizes: bool = True) -> Router:
+    """If it ``normalizes``, a token's shares add up to one."""
+    scoring: Any = "softmax_of_chosen" if normalizes else "softmax"
+    return Router(module.weight, module.top_k, scoring, getattr(module, "bias", None))
+
+
+def experts(module: Any, router: Router) -> Experts:
+    return Experts(router, module.gate_up_proj, module.down_proj, activation(module.act_fn))
 
 
 def spec(model: Any, blocks: list[Block], norm: Norm, embedding_scale: float | None = None) -> Spec:

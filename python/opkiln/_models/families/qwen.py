@@ -7,10 +7,10 @@ from opkiln._models.spec import Attention, Rotation, Spec
 
 
 def spec_of(model: Any) -> Spec:
-    return llama.spec_of(model, _attention)
+    return llama.spec_of(model, attention)
 
 
-def _attention(module: Any, rotation: Rotation) -> Attention:
+def attention(module: Any, rotation: Rotation) -> Attention:
     has_norms = hasattr(module, "q_norm")
     norms = (parts.norm(module.q_norm), parts.norm(module.k_norm)) if has_norms else None
     return parts.attention(module, rotation, module.sliding_window, norms)

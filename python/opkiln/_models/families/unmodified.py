@@ -8,6 +8,7 @@ from torch import nn
 
 from opkiln._base.checks import FLOATS
 from opkiln._models.spec import NotFusable
+from opkiln._quant.experts import QuantizedExperts
 
 # These are recorded as they are, or checked by their family.
 _LAYERS = re.compile(r"(_proj|lm_head|embed_tokens)(\.|$)")
@@ -23,7 +24,8 @@ def check_unmodified(model: Any) -> None:
             raise NotFusable(f"its {name} has a hook or a patched forward")
         if drops_values(module):
             raise NotFusable(f"its {name} drops values, as the model is in training mode")
-        is_known = _is_from_transformers(type(module)) or type(module) in _PLAIN
+        kind = module._float_class if isinstance(module, QuantizedExperts) else type(module)
+        is_known = _is_from_transformers(kind) or kind in _PLAIN
         if not is_known and not _LAYERS.search(name):
             raise NotFusable(f"its {name} is a {type(module).__name__}")
     if "forward" in vars(model):
