@@ -1,9 +1,10 @@
-"""Points the globals that hold torchvision's functions at others of the same names."""
+"""Puts other functions in the place of a library's, and back."""
 
+import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 # A module's globals, a name among them, and what it meant before.
@@ -34,3 +35,14 @@ def restore(bindings: list[Binding]) -> None:
     while bindings:
         namespace, name, value = bindings.pop()
         namespace[name] = value
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of a class or a module for the length of a block."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -115,6 +115,47 @@ def _sampling_settings(shape: Any) -> torch.Tensor:
     return torch.tensor(rows, dtype=torch.float64)
 
 
+_DEFORM_CONV: dict[str, Any] = {
+    "N": 2,
+    "C": 36,
+    "H": 13,
+    "W": 17,
+    "O": 38,
+    "I": 18,
+    "KH": 3,
+    "KW": 2,
+    "F": 36,
+    "OH": 7,
+    "OW": 15,
+    "stride": [2, 1],
+    "padding": [1, 0],
+    "dilation": [1, 2],
+}
+_DEFORM_CONVS = [_DEFORM_CONV, _DEFORM_CONV | {"mask": RANDOM, "bias": RANDOM}]
+_DEFORM_ATTN = {
+    "spatial_shapes": lambda _shape: torch.tensor([[7, 5], [3, 4]]),
+    "B": 2,
+    "S": 47,
+    "M": 3,
+    "D": 43,
+    "L": 2,
+    "Q": 50,
+    "P": 4,
+}
+_PYRAMID = _ROIS[0] | {
+    "H": 30,
+    "W": 36,
+    "levels": [0, 1],
+    "canonical_level": 1,
+    "canonical_scale": 4.0,
+}
+_WINDOWS = {
+    "kernel_size": [2, 3, 3],
+    "stride": [2, 1, 2],
+    "padding": [1, 0, 1],
+    "dilation": [1] * 3,
+}
+
 # The cache is float16 whatever the inputs are.
 _ATTENTION = {
     "position": lambda _shape: torch.tensor([9]),
@@ -192,6 +233,17 @@ CASES: dict[str, list[Case]] = {
         for name in (op, f"_{op}_backward")
     },
     "_roi_pool_backward": [_POOLED],
+    "multi_scale_roi_align": [_PYRAMID],
+    "deform_conv2d": [*_DEFORM_CONVS],
+    "_deform_conv2d_backward": [*_DEFORM_CONVS],
+    "_deform_conv2d_weight_backward": [*_DEFORM_CONVS],
+    "ms_deform_attn": [_DEFORM_ATTN],
+    "_ms_deform_attn_backward": [_DEFORM_ATTN],
+    "_paste_masks": [{"boxes": _boxes, "K": 5, "M": 6, "height": 14, "width": 19, "padding": 1}],
+    "_sort": [{"dim": 0}, {"dim": -1, "...": (3, 200)}],
+    "_cumprod": [{"dim": 0}],
+    "_grid_sample_3d": [dict.fromkeys("NCDHWPQR", 3) | {"interpolation_mode": 0}],
+    "_max_pool3d": [_WINDOWS | {"...": (2,), "D": 5, "H": 6, "W": 7, "output_size": [3, 4, 4]}],
     "_attention": [
         _ATTENTION | {"T": 1},
         _ATTENTION | {"T": 37, "query_scale": 4.0, "key_scale": 2.0, "value_scale": 8.0},

@@ -1,5 +1,6 @@
 """Detection ops, with the signatures of ``torchvision.ops``."""
 
+from opkiln.vision._deform import deform_conv2d, ms_deform_attn
 from opkiln.vision._modules import PSRoIAlign, PSRoIPool, RoIAlign, RoIPool
 from opkiln.vision._nms import batched_nms, nms, nms_padded
 from opkiln.vision._patch import patch, unpatch
@@ -11,6 +12,8 @@ __all__ = [
     "RoIAlign",
     "RoIPool",
     "batched_nms",
+    "deform_conv2d",
+    "ms_deform_attn",
     "nms",
     "nms_padded",
     "patch",
