@@ -150,20 +150,23 @@ def test_ties_and_chance_are_no_difference(path):
 
 class Failing(nn.Module):
     def forward(self, x, how):
-        if how == "sort":
-            return x.sort()[0]
-        if how == "cumprod":
-            return x.cumprod(0)
+        if how == "histc":
+            return x.histc(4)
+        if how == "avg_pool3d":
+            return nn.functional.avg_pool3d(x.view(1, 1, 1, 1, 3), 1)
         return x * 2 if x.sum() > 0 else x
 
 
 @pytest.mark.parametrize(
-    ("cause", "line"), [("sort", "x.sort()"), ("cumprod", "x.cumprod"), ("data-dependent", "x * 2")]
+    ("cause", "line"),
+    [("histc", "x.histc"), ("avg_pool3d", "nn.functional"), ("data-dependent", "x * 2")],
 )
 def test_a_failure_is_short_and_names_the_line(path, cause, line, capfd):
     with pytest.raises(ValueError, match=cause) as caught:
         exported(path, Failing(), (torch.ones(3), cause))
     assert re.search(rf"test_export.py:\d+: return {re.escape(line)}", str(caught.value))
+    is_missing_op = f'op.stands_for("aten::{cause}")' in str(caught.value)
+    assert is_missing_op == ("docs/missing-op.md" in str(caught.value)) == (line != "x * 2")
     assert len((str(caught.value) + "".join(capfd.readouterr())).splitlines()) < 10
 
 
@@ -173,8 +176,8 @@ def test_a_size_that_is_not_dynamic_after_all_names_the_line(path):
 
 
 def test_a_failure_in_a_layer_of_torch_names_the_layer(path):
-    with pytest.raises(ValueError, match=r"max_pool3d.*\n  in the layer 1 .*MaxPool3d"):
-        exported(path, nn.Sequential(nn.ReLU(), nn.MaxPool3d(2)), (torch.ones(1, 1, 2, 2, 2),))
+    with pytest.raises(ValueError, match=r"avg_pool3d.*\n  in the layer 1 .*AvgPool3d"):
+        exported(path, nn.Sequential(nn.ReLU(), nn.AvgPool3d(2)), (torch.ones(1, 1, 2, 2, 2),))
 
 
 def test_any_method_of_a_program_from_another_pipeline(path):

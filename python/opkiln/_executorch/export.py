@@ -15,12 +15,13 @@ from opkiln._executorch.failures import explaining
 from opkiln._executorch.fusion import fuse_ops
 from opkiln._executorch.inference import contiguous_copy, for_inference
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
-from opkiln._executorch.mapping import map_ops, traceable_batched_nms
+from opkiln._executorch.mapping import map_ops
 from opkiln._executorch.quiet import quiet_dependencies as quiet_dependencies
 from opkiln._executorch.saving import save_program
 from opkiln._executorch.signature import Signature
 from opkiln._executorch.trial import Trial
 from opkiln._ops import native, torch_internals
+from opkiln.vision._tracing import traceable_detectors
 
 # A cache line, so that a line of a tile is read in one access straight from where it was loaded.
 CONSTANT_ALIGNMENT = 64
@@ -38,7 +39,7 @@ def export(
 ) -> None:
     """Exports ``module``, as it computes in eval mode, to an ExecuTorch program.
 
-    ``torch.erfinv`` and torchvision's nms and RoI ops, which ExecuTorch lacks, become opkiln's.
+    An op that ExecuTorch lacks, such as ``sort`` or ``nms``, becomes the one that stands for it.
     A module that can't be exported is a ValueError, and any old file stays whole.
 
     Args:
@@ -87,8 +88,8 @@ def write_program(
     inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
     name = type(module).__name__
     trace = functools.partial(torch.export.export, module, inputs, dynamic_shapes=dynamic_shapes)
-    with for_inference(module), traceable_batched_nms():
-        with explaining(f"torch.export can't trace {name}", trace=trace):
+    with for_inference(module):
+        with traceable_detectors(), explaining(f"torch.export can't trace {name}", trace=trace):
             exported = trace()
         signature = Signature(exported, dynamic_shapes)
         methods = signature.methods() | dict(constants)

@@ -26,6 +26,11 @@ _NOISE = re.compile(
     r"|stack trace|Here is the node|The following ops|Caused by: \()",
     re.MULTILINE,
 )
+# ExecuTorch's two ways to say, while it lowers a program, that it doesn't know an op.
+_UNKNOWN_OP = re.compile(
+    r"Operator torch\S*?\.(\w+)\.(\w+)\.\w+ is not in Core ATen"
+    r"|Missing out variants: \{'(\w+)::(\w+)"
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n *(.*)')
 _NOT_THE_MODEL = re.compile(r"^<|[/\\](torch|executorch|sympy|torchao|opkiln(?=[/\\]_))[/\\]")
 
@@ -49,6 +54,10 @@ def explaining(
         while (inner := chain[-1].__cause__) is not None and inner not in chain:
             chain.append(inner)
         cause = _shorten(chain[-1])
+        if program and (unknown := _UNKNOWN_OP.search(cause)):
+            raise ValueError(
+                missing_op(program, "::".join(filter(None, unknown.groups())))
+            ) from None
         places = (_model_line("".join(traceback.format_exception(it))) for it in chain[::-1])
         place = (program and line_of_op(program, cause)) or next(filter(None, places), "")
         if not place and trace is not None:
@@ -58,10 +67,25 @@ def explaining(
     sys.stderr.write(printed.getvalue())
 
 
+def missing_op(program: ExportedProgram, name: str, lowered: ExportedProgram | None = None) -> str:
+    """Says that ExecuTorch lacks ``library::op``, where the model calls it, and what to do."""
+    overloads = (it.target.name() for it in _calls(program) if name_of(it.target) == name)
+    name = next(overloads, name)
+    return (
+        f"ExecuTorch has no kernel for {name}{line_of_op(lowered or program, name)}\n"
+        f'  To supply it, declare an op with op.stands_for("{name}"): '
+        "see opkiln's docs/missing-op.md."
+    )
+
+
+def _calls(program: ExportedProgram) -> list[Any]:
+    graphs = [it.graph for it in program.graph_module.modules() if hasattr(it, "graph")]
+    return [node for graph in graphs for node in graph.nodes if name_of(node.target)]
+
+
 def line_of_op(program: ExportedProgram, text: str) -> str:
     """Where the model calls the first op that ``text`` names, as lines to append, or ""."""
-    graphs = [it.graph for it in program.graph_module.modules() if hasattr(it, "graph")]
-    calls = [node for graph in graphs for node in graph.nodes if name_of(node.target)]
+    calls = _calls(program)
     for name in re.findall(r"(?:\w+::|aten\.|ops\.\w+\.)(\w+)", text):
         for node in calls:
             if str(name_of(node.target)).partition("::")[2].rstrip("_") == name.rstrip("_"):

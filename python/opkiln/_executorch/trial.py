@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opkiln._executorch.failures import line_of_op
+from opkiln._executorch.failures import line_of_op, missing_op
 from opkiln._executorch.needs import find_needs
 from opkiln._executorch.program import Program
 from opkiln._executorch.saving import save_program
@@ -46,8 +46,8 @@ class Trial:
         missing = [need for need in find_needs(path) if not need.is_registered]
         for need in missing:
             if need.name.startswith("aten::"):
-                place = line_of_op(lowered, need.name)
-                raise ValueError(f"ExecuTorch has no kernel for {need.name}{place}{_REMEDY}")
+                name = need.name.partition(".")[0]
+                raise ValueError(missing_op(self.exported, name, lowered) + _REMEDY)
         if missing:
             return f"this process lacks {missing[0].name}; {missing[0].remedy}"
         try:

@@ -47,6 +47,19 @@ def written_arguments(overload: Any) -> list[str]:
     return [arg.name for arg in overload._schema.arguments if arg.is_write]
 
 
+def default_arguments(overload: Any) -> dict[str, Any]:
+    return {
+        it.name: it.default_value for it in overload._schema.arguments if it.has_default_value()
+    }
+
+
+def bind_arguments(overload: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Each argument of a call by name, in the schema's order, with the defaults filled in."""
+    names = [arg.name for arg in overload._schema.arguments]
+    given = default_arguments(overload) | dict(zip(names, args, strict=False)) | kwargs
+    return {name: given[name] for name in names}
+
+
 def name_of(target: Any) -> str | None:
     """That of an op of torch's or of ExecuTorch's, as in ``aten::neg``, or else None."""
     return getattr(getattr(target, "_schema", None), "name", None)
@@ -166,6 +179,20 @@ def without_autocast(device: str, key: str) -> Any:
 
 
 # Tracing. These modules are slow to import, so each waits for its first use.
+
+
+@contextlib.contextmanager
+def recording_ops() -> Iterator[list[Any]]:
+    """Lists the ops that are called. A composite op shows as those that it is made of."""
+    called = []
+
+    def dispatch(_mode: Any, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        called.append(op)
+        return op(*args, **(kwargs or {}))
+
+    base = _find("torch.utils._python_dispatch:TorchDispatchMode")
+    with torch.inference_mode(False), type("Recorder", (base,), {"__torch_dispatch__": dispatch})():
+        yield called
 
 
 def capturing_dynamic_shapes() -> Any:

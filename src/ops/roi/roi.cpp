@@ -13,30 +13,7 @@ constexpr int64_t kMaxChannels = 1 << 24;
 constexpr int64_t kMaxSide = 1 << 20;
 constexpr int64_t kMaxPlane = 1 << 30;
 constexpr int64_t kMaxRois = 1 << 30;
-constexpr int64_t kMaxPooledSide = 1 << 14;
 constexpr int64_t kMaxSamplingRatio = 1024;
-
-// A backward op's `features` is an output, whose shape is settled by now.
-Status check_roi(const RoiArgs& args, Context& /*context*/) {
-  const int64_t* sizes = args.features.sizes;
-  OPKILN_REQUIRE(sizes[0] <= kMaxImages && sizes[1] <= kMaxChannels && sizes[2] <= kMaxSide &&
-                     sizes[3] <= kMaxSide && sizes[2] * sizes[3] <= kMaxPlane,
-                 "input can have at most 2^24 images and channels, 2^20 pixels a side and 2^30 a "
-                 "plane, got [%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "]",
-                 sizes[0], sizes[1], sizes[2], sizes[3]);
-  OPKILN_REQUIRE(args.rois.size(0) <= kMaxRois, "rois can have at most 2^30 rows, got %" PRId64,
-                 args.rois.size(0));
-  OPKILN_REQUIRE(std::isfinite(args.spatial_scale), "spatial_scale must be finite, got %g",
-                 args.spatial_scale);
-  OPKILN_REQUIRE(args.sampling_ratio <= kMaxSamplingRatio,
-                 "sampling_ratio must be at most %" PRId64 ", got %" PRId64, kMaxSamplingRatio,
-                 args.sampling_ratio);
-  OPKILN_REQUIRE(!is_position_sensitive(args.kind) || sizes[1] % args.bins() == 0,
-                 "input's channels must be a multiple of pooled_height * pooled_width, which is "
-                 "%" PRId64 ", got %" PRId64,
-                 args.bins(), sizes[1]);
-  return Status::success();
-}
 
 constexpr const char* pooled_shape(RoiKind kind) {
   return is_position_sensitive(kind)
@@ -98,6 +75,28 @@ void declare_backward(Op<RoiArgsOf<Kind>>& op) {
 }
 
 }  // namespace
+
+// A backward op's `features` is an output, whose shape is settled by now.
+Status check_roi(const RoiArgs& args, Context& /*context*/) {
+  const int64_t* sizes = args.features.sizes;
+  OPKILN_REQUIRE(sizes[0] <= kMaxImages && sizes[1] <= kMaxChannels && sizes[2] <= kMaxSide &&
+                     sizes[3] <= kMaxSide && sizes[2] * sizes[3] <= kMaxPlane,
+                 "input can have at most 2^24 images and channels, 2^20 pixels a side and 2^30 a "
+                 "plane, got [%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "]",
+                 sizes[0], sizes[1], sizes[2], sizes[3]);
+  OPKILN_REQUIRE(args.rois.size(0) <= kMaxRois, "rois can have at most 2^30 rows, got %" PRId64,
+                 args.rois.size(0));
+  OPKILN_REQUIRE(std::isfinite(args.spatial_scale), "spatial_scale must be finite, got %g",
+                 args.spatial_scale);
+  OPKILN_REQUIRE(args.sampling_ratio <= kMaxSamplingRatio,
+                 "sampling_ratio must be at most %" PRId64 ", got %" PRId64, kMaxSamplingRatio,
+                 args.sampling_ratio);
+  OPKILN_REQUIRE(!is_position_sensitive(args.kind) || sizes[1] % args.bins() == 0,
+                 "input's channels must be a multiple of pooled_height * pooled_width, which is "
+                 "%" PRId64 ", got %" PRId64,
+                 args.bins(), sizes[1]);
+  return Status::success();
+}
 
 Status check_images(const RoiArgs& args) {
   const RoiList<double> rois(args);

@@ -8,6 +8,8 @@
 
 namespace opkiln::ops {
 
+inline constexpr int64_t kMaxPooledSide = 1 << 14;
+
 // The arguments of the four ops and of their backward ops, so that they share their kernels.
 struct RoiArgs {
   explicit RoiArgs(RoiKind kind) : kind(kind) {}
@@ -102,6 +104,8 @@ OPKILN_HOST_DEVICE StridedPlane<T> plane_of(const TensorView& features, int imag
   return {features.as<T>() + larger(image, 0) * features.strides[0] + channel * features.strides[1],
           features.strides[2], features.strides[3]};
 }
+
+Status check_roi(const RoiArgs& args, Context& context);
 
 // For CPU kernels: on a GPU, the error would cost a synchronization.
 Status check_images(const RoiArgs& args);

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/fresh_pages.h"
 #include "kernels/cpu/transpose.h"
+#include "ops/roi/multi_scale.h"
 #include "ops/roi/roi_channels.h"
 #include "ops/roi/roi_plan.h"
 
@@ -229,9 +230,9 @@ bool repays_a_copy(const RoiArgs& args, const RoiPlan<float>& plan) {
 }
 
 template <class T>
-Status forward(const RoiArgs& args, Context& context) {
+Status forward(const RoiArgs& args, Context& context, const Items<int32_t>* chosen = nullptr) {
   RoiPlan<RealFor<T>> plan;
-  OPKILN_TRY(plan.make(args, context));
+  OPKILN_TRY(plan.make(args, context, chosen));
   if constexpr (!std::is_same_v<T, double>) {
     if (!is_position_sensitive(args.kind)) {
       if (args.features.stride(1) == 1 && args.features.size(1) >= kGroup) {
@@ -245,7 +246,17 @@ Status forward(const RoiArgs& args, Context& context) {
   return Status::success();
 }
 
+Status align_rows(const RoiArgs& args, Items<int32_t> rows, Context& context) {
+  return visit_real(args.features.dtype,
+                    [&](auto zero) { return forward<decltype(zero)>(args, context, &rows); });
+}
+
 }  // namespace
+
+Status multi_scale_roi_align(const MultiScaleArgs& args, Context& context) {
+  cpu::FreshPages(args.pooled).map_all(context);
+  return align_levels(args, align_rows, context);
+}
 
 template <RoiKind Kind>
 Status roi_forward(const RoiArgsOf<Kind>& args, Context& context) {

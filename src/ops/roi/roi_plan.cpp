@@ -74,22 +74,24 @@ void AxisTaps<Real>::fill(RoiKind kind, const RoiAxis<Real>& axis, Range bins, T
 }
 
 template <class Real>
-Status RoiPlan<Real>::make(const RoiArgs& args, Context& context) {
+Status RoiPlan<Real>::make(const RoiArgs& args, Context& context, const Items<int32_t>* chosen) {
   const RoiList<Real> list(args);
   const RoiSettings<Real>& settings = list.settings;
+  const int64_t count = chosen != nullptr ? chosen->size() : list.count;
   PlannedRoi<Real>* rois = nullptr;
-  OPKILN_TRY(context.scratch(rois, list.count));
-  rois_ = {rois, rois + list.count};
+  OPKILN_TRY(context.scratch(rois, count));
+  rois_ = {rois, rois + count};
   int64_t most_taps = 0;
-  for (int row = 0; row < list.count; ++row) {
+  for (int index = 0; index < count; ++index) {
+    const int row = chosen != nullptr ? chosen->first[index] : index;
     const Roi<Real> roi = list[row];
-    rois[row] = {roi, row, extent_of(args.kind, roi.y, {0, settings.pooled_height})};
+    rois[index] = {roi, row, extent_of(args.kind, roi.y, {0, settings.pooled_height})};
     const int64_t down = count_taps(args.kind, roi.y, settings.pooled_height);
     const int64_t across = count_taps(args.kind, roi.x, settings.pooled_width);
     reads_ += static_cast<double>(down) * static_cast<double>(across);
     most_taps = std::max({most_taps, down, across});
   }
-  std::sort(rois, rois + list.count, [](const PlannedRoi<Real>& a, const PlannedRoi<Real>& b) {
+  std::sort(rois, rois + count, [](const PlannedRoi<Real>& a, const PlannedRoi<Real>& b) {
     return std::tie(a.image, a.rows.begin, a.row) < std::tie(b.image, b.rows.begin, b.row);
   });
 

@@ -63,7 +63,8 @@ struct PlannedRoi : Roi<Real> {
 template <class Real>
 class RoiPlan {
  public:
-  Status make(const RoiArgs& args, Context& context);
+  // Of the `chosen` rows of `rois`, or of all.
+  Status make(const RoiArgs& args, Context& context, const Items<int32_t>* chosen = nullptr);
 
   Items<PlannedRoi<Real>> all() const { return rois_; }
   Items<PlannedRoi<Real>> of_image(int64_t image) const;
