@@ -37,6 +37,11 @@ class _Weights:
         return self._numbers[key]
 
 
+def planned_bytes(value: Value) -> int:
+    """The room of an input or a piece of state. Those follow each other in the graph's order."""
+    return value.nbytes + -value.nbytes % CONSTANT_ALIGNMENT
+
+
 def _is_tensor(item: Any) -> bool:
     return isinstance(item, torch.Tensor | Value)
 
@@ -77,7 +82,7 @@ class _Method:
         for block, values in ((_ACTIVATIONS, graph.inputs), (_STATE, graph.state)):
             for value in values:
                 self._places[value] = make_allocation_info(block, self._block_sizes[block])
-                self._block_sizes[block] += value.nbytes + -value.nbytes % CONSTANT_ALIGNMENT
+                self._block_sizes[block] += planned_bytes(value)
         for call in graph.calls:
             self._add_call(call)
 

@@ -83,6 +83,13 @@ class Program:
         """The first of a constant method's results, or None."""
         return next(iter(self.constants(name)), None)
 
+    def _state(self) -> memoryview:
+        """The bytes that last from one call of ``forward`` to the next, in place."""
+        address, size = self._ask("state", self._handle, b"forward")
+        memory: Any = (ctypes.c_uint8 * size).from_address(address)
+        memory.owner = self._handle
+        return memoryview(memory)
+
     def _ask(self, action: str, *arguments: Any, method: str = "") -> list[Any]:
         with self._lock:
             failure = getattr(self._adapter, f"opkiln_program_{action}")(self._reply, *arguments)

@@ -247,6 +247,7 @@ class Pool:
 
     def _keep_copy(self, sequence: Sequence) -> None:
         if self._decoder.has_one_cache:
+            self._decoder.take_snapshot()
             return
         copy = Sequence(Cache(), prompt_length=sequence.prompt_length, is_long=sequence.is_long)
         self._fork(copy, sequence, len(sequence.tokens))

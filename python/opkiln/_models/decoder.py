@@ -93,6 +93,9 @@ class Decoder(abc.ABC):
             tensors = [tensor.clone() for tensor in cache.tensors]
         return Cache(tensors, cache.capacity, furthest=cache.furthest)
 
+    def take_snapshot(self) -> None:  # noqa: B027
+        """In place of a fork, if it has one cache: ``resumes_at`` then reaches this position."""
+
     def release(self, cache: Cache) -> None:
         """Empties a cache. Until then, it holds its pages."""
         cache.tensors, cache.capacity, cache.prepared, cache.furthest = [], 0, None, 0

@@ -1,5 +1,6 @@
 """Writes a language model as a .pte that generates text by itself."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,7 @@ def export_text_model(model: TextModel, path: Path, context: int) -> None:
     max_tokens = min(MAX_TOKENS["cpu"], context)
     constants = _constants(model, context, max_tokens)
     if isinstance(decoder, FusedDecoder):
-        with quiet_dependencies():
-            from opkiln._executorch.graph_writer import write_graph
-
-        signature = {NAMES_METHOD: "tokens,position", DIMENSIONS_METHOD: "fd,f"}
-        write_graph(decoder.record_program(context, max_tokens), path, signature | constants)
+        _write_fused(decoder, path, context, max_tokens, constants)
         return
     if not hasattr(decoder, "as_module"):
         raise ValueError(f"{model.name} is already exported")
@@ -50,6 +47,28 @@ def export_text_model(model: TextModel, path: Path, context: int) -> None:
         constants,
         {name for name, _ in module.cache.named_buffers("cache")},
     )
+
+
+def _write_fused(
+    decoder: FusedDecoder, path: Path, context: int, max_tokens: int, constants: dict[str, Any]
+) -> None:
+    with quiet_dependencies():
+        from opkiln._executorch.graph_writer import planned_bytes, write_graph
+
+    graph, transformer = decoder.record_program(context, max_tokens), decoder.transformer
+    own: dict[str, Any] = {NAMES_METHOD: "tokens,position", DIMENSIONS_METHOD: "fd,f"}
+    if (max_rewind := decoder.program_rewind(context, max_tokens)) is not None:
+        # Recurrent states and rings go first, so that one copy is a snapshot of them all.
+        whole = transformer.state(transformer.room(context))
+        fleeting = [
+            piece
+            for piece, full, owner in zip(graph.state, whole, transformer.owners, strict=True)
+            if owner.max_rewind is not None or piece.shape != full.shape
+        ]
+        graph = dataclasses.replace(graph, state=list(dict.fromkeys(fleeting + graph.state)))
+        own[methods.MAX_REWIND] = max_rewind
+        own[methods.FLEETING_BYTES] = sum(map(planned_bytes, fleeting))
+    write_graph(graph, path, own | constants)
 
 
 def _constants(model: TextModel, context: int, max_tokens: int) -> dict[str, Any]:

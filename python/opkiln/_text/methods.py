@@ -20,3 +20,7 @@ STOP_STRINGS = "opkiln_stop_strings"  # The model's own, beside those that a use
 # Before the name of each field of Penalties that is not idle, as in opkiln_repetition_penalty.
 PENALTY_PREFIX = "opkiln_"
 WHY_NOT_FUSED = "opkiln_why_not_fused"
+# How far the state can go back from the furthest position, if not any way. Then the second is there
+# too: how many bytes at the start of the state set that limit, and belong in a snapshot.
+MAX_REWIND = "opkiln_max_rewind"
+FLEETING_BYTES = "opkiln_fleeting_bytes"

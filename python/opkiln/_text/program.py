@@ -12,6 +12,7 @@ from opkiln._text import methods
 from opkiln._text.codecs import codec_of_program
 from opkiln._text.model import TextModel
 from opkiln._text.penalties import Penalties
+from opkiln._text.snapshots import Snapshots
 from opkiln._text.stop_strings import check_stop_strings
 
 
@@ -28,6 +29,21 @@ class _ProgramDecoder(Decoder):
         super().__init__(sizes[0], shape[0], sizes[1], max_rows=1)
         self.why_not_fused = program.constant(methods.WHY_NOT_FUSED)
         self._program, self._is_flat = program, is_flat
+        self.max_rewind = program.constant(methods.MAX_REWIND)
+        self._snapshots = None
+        if self.max_rewind is not None:
+            size, state = program.constant(methods.FLEETING_BYTES), program._state()
+            are_counts = type(size) is type(self.max_rewind) is int and self.max_rewind >= 0
+            if not are_counts or not 0 < size <= state.nbytes:
+                raise ValueError("it has no valid limit on going back")
+            self._snapshots = Snapshots(state.cast("B")[:size], self.max_rewind)
+
+    def resumes_at(self, cache: Cache, wanted: int) -> int:
+        return wanted if self._snapshots is None else self._snapshots.resumes_at(wanted)
+
+    def take_snapshot(self) -> None:
+        if self._snapshots is not None:
+            self._snapshots.take()
 
     def empty_state(self, capacity: int) -> list[torch.Tensor]:
         return []
@@ -36,7 +52,12 @@ class _ProgramDecoder(Decoder):
         self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
     ) -> torch.Tensor:
         ids = torch.tensor(tokens if self._is_flat else [tokens])
-        return self._program(ids, torch.tensor([position]))[0][None][: len(rows)]
+        if self._snapshots is not None:
+            self._snapshots.begin_step(position, len(tokens))
+        logits = self._program(ids, torch.tensor([position]))[0]
+        if self._snapshots is not None:
+            self._snapshots.end_step(len(tokens))
+        return logits[None][: len(rows)]
 
 
 def open_program(path: PathLike, mmap: bool = False) -> TextModel:

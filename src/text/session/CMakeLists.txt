@@ -1,4 +1,4 @@
-add_library(opkiln_session STATIC model.cpp sampler.cpp session.cpp)
+add_library(opkiln_session STATIC model.cpp sampler.cpp sequence.cpp session.cpp)
 target_link_libraries(opkiln_session PUBLIC opkiln_tokenizer opkiln_program opkiln_core
   opkiln_executorch_kernels)
 

@@ -1,5 +1,7 @@
 #include "text/session/model.h"
 
+#include <algorithm>
+
 namespace opkiln::text {
 namespace {
 
@@ -37,6 +39,7 @@ TextModel::TextModel(Program& program)
   for (const std::string_view text : read_all<std::string_view>("opkiln_stop_strings")) {
     if (!text.empty()) stop_strings_.emplace_back(text);
   }
+  read_rewind_limit();
 }
 
 void TextModel::expect_length(int64_t length) {
@@ -115,6 +118,16 @@ Penalties TextModel::read_penalties() {
   penalties.suppress_tokens = read_all<int64_t>("opkiln_suppress_tokens");
   penalties.begin_suppress_tokens = read_all<int64_t>("opkiln_begin_suppress_tokens");
   return penalties;
+}
+
+void TextModel::read_rewind_limit() {
+  max_rewind_ = std::min(read_one("opkiln_max_rewind", context_), context_);
+  if (max_rewind_ < 0) throw damaged("opkiln_max_rewind");
+  if (!program_.has_method("opkiln_max_rewind")) return;
+  const auto size = static_cast<size_t>(read_count("opkiln_fleeting_bytes"));
+  const executorch_runtime::Bytes state = program_.state("forward");
+  if (size > state.size) throw damaged("opkiln_fleeting_bytes");
+  fleeting_state_ = {state.data, size};
 }
 
 std::runtime_error TextModel::damaged(const std::string& what) const {

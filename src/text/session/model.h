@@ -25,6 +25,11 @@ class TextModel {
   const Penalties& penalties() const { return penalties_; }
   const Codec& codec() const { return codec_; }
 
+  // How many tokens the state can go back, from the furthest that it has held since position 0.
+  int64_t max_rewind() const { return max_rewind_; }
+  // The part of the state that sets that limit. It is empty if there is none.
+  executorch_runtime::Bytes fleeting_state() const { return fleeting_state_; }
+
   // Says how long the text is about to be.
   void expect_length(int64_t length);
 
@@ -41,6 +46,7 @@ class TextModel {
   int64_t read_version();
   Codec read_codec();
   Penalties read_penalties();
+  void read_rewind_limit();
   std::runtime_error damaged(const std::string& what) const;
 
   executorch_runtime::Program& program_;
@@ -48,6 +54,8 @@ class TextModel {
   int64_t context_;
   int64_t max_tokens_;
   int64_t vocabulary_size_ = 0;
+  int64_t max_rewind_ = 0;
+  executorch_runtime::Bytes fleeting_state_;
   Tokens stop_tokens_;
   std::vector<std::string> stop_strings_;
   Penalties penalties_;

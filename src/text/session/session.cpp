@@ -106,7 +106,7 @@ Generation Session::generate(Tokens prompt, const GenerateOptions& options,
     if (answer.has_stop_string()) return StopReason::kStop;
     if (answer.is_declined() || is_cancelled_) return StopReason::kCancelled;
     if (length_of(result.tokens) == options.max_new_tokens) return StopReason::kLength;
-    if (length_of(cached_) + 1 == model_.context()) return StopReason::kContext;
+    if (sequence_.length() + 1 == model_.context()) return StopReason::kContext;
     return std::nullopt;
   };
 
@@ -169,14 +169,16 @@ void Session::check_has_tokenizer() const {
 }
 
 const float* Session::prefill(const Tokens& prompt, int64_t& kept) {
-  const auto ends = std::mismatch(cached_.begin(), cached_.end(), prompt.begin(), prompt.end());
-  cached_.erase(ends.first, cached_.end());
-  const bool is_cached = cached_.size() == prompt.size();
-  const bool is_repeated = is_cached && prompt.size() == last_prompt_length_;
-  if (is_cached && !is_repeated) cached_.pop_back();  // It is run again, for its logits.
-  kept = length_of(cached_);
-  if (is_repeated) return after_last_prompt_.data();
+  const Tokens& cached = sequence_.tokens();
+  const auto ends = std::mismatch(cached.begin(), cached.end(), prompt.begin(), prompt.end());
+  int64_t shared = ends.first - cached.begin();
+  // The last token is run again for its logits, unless the request is repeated.
+  if (shared == length_of(prompt) && prompt.size() != last_prompt_length_) --shared;
+  sequence_.go_back(shared);
+  kept = sequence_.length();
+  if (kept == length_of(prompt)) return after_last_prompt_.data();
 
+  sequence_.expect_prompt(shared, length_of(prompt));
   last_prompt_length_ = 0;
   const float* logits = extend(&prompt[kept], length_of(prompt) - kept);
   if (logits == nullptr) return nullptr;
@@ -187,12 +189,10 @@ const float* Session::prefill(const Tokens& prompt, int64_t& kept) {
 
 const float* Session::extend(const int64_t* tokens, int64_t count) {
   const float* logits = nullptr;
-  for (int64_t done = 0; done < count;) {
+  const int64_t start = sequence_.length();
+  for (int64_t done = 0; done < count; done = sequence_.length() - start) {
     if (is_cancelled_) return nullptr;
-    const int64_t piece = std::min(model_.max_tokens(), count - done);
-    logits = model_.step(tokens + done, piece, length_of(cached_));
-    cached_.insert(cached_.end(), tokens + done, tokens + done + piece);
-    done += piece;
+    logits = sequence_.advance(tokens + done, count - done);
   }
   return logits;
 }

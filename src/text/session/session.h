@@ -6,13 +6,14 @@
 
 #include "opkiln/text.h"
 #include "text/session/model.h"
+#include "text/session/sequence.h"
 
 namespace opkiln::text {
 
 // Every failure is a std::runtime_error, after which the session is still usable.
 class Session {
  public:
-  explicit Session(executorch_runtime::Program& program) : model_(program) {}
+  explicit Session(executorch_runtime::Program& program) : model_(program), sequence_(model_) {}
 
   const TextModel& model() const { return model_; }
 
@@ -27,7 +28,7 @@ class Session {
   void cancel() { is_cancelled_ = true; }
   void resume() { is_cancelled_ = false; }
 
-  void reset() { cached_.clear(); }
+  void reset() { sequence_.go_back(0); }
 
  private:
   void check_request(const Tokens& prompt, const GenerateOptions& options) const;
@@ -39,7 +40,7 @@ class Session {
   const float* extend(const int64_t* tokens, int64_t count);
 
   TextModel model_;
-  Tokens cached_;  // The tokens whose keys and values the program holds.
+  Sequence sequence_;
   // One token alone is rounded otherwise than within a prompt. With these, a request that is
   // repeated draws the same tokens.
   size_t last_prompt_length_ = 0;

@@ -1,8 +1,11 @@
 // Uses opkiln/text.h and text_c.h as an app would. tests/python/test_runner_text.py gives it a
-// model, and expects it to print nothing.
+// model, and expects it to print nothing. With a second argument, it answers what it reads.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <iostream>
+#include <iterator>
+#include <sstream>
 #include <stdexcept>
 #include <thread>
 
@@ -104,12 +107,32 @@ void check_c(const char* path, const Generation& expected) {
   opkiln_free(model);
 }
 
+// Each line of the input is how many tokens to write, then a prompt's ids. Each line of the output
+// is how many of those were cached, then the answer's.
+void answer_each_line(LanguageModel& model) {
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream numbers(line);
+    GenerateOptions options = some_tokens();
+    numbers >> options.max_new_tokens;
+    const std::vector<int64_t> prompt(std::istream_iterator<int64_t>(numbers), {});
+    Generation done;
+    EXPECT(model.complete_tokens(prompt, options, done).ok());
+    std::cout << done.cached_tokens;
+    for (const int64_t token : done.tokens) std::cout << ' ' << token;
+    std::cout << '\n' << std::flush;
+  }
+}
+
 }  // namespace
 }  // namespace opkiln
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   opkiln::LanguageModel model;
-  EXPECT(argc == 2 && model.load(argv[1]).ok());
+  EXPECT(argc >= 2 && model.load(argv[1]).ok());
+  if (argc > 2) {
+    opkiln::answer_each_line(model);
+    return 0;
+  }
   opkiln::check_streaming_and_the_cache(model);
   opkiln::check_stopping_early(model);
   opkiln::check_errors(model, argv[0]);

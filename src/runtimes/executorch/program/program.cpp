@@ -174,6 +174,13 @@ void Program::expect_full_use(const std::string& method) {
   for (const auto& arena : parts_->methods.at(method).method->arenas()) arena->prefer_huge_pages();
 }
 
+Bytes Program::state(const std::string& method) {
+  load(method);
+  const Method::Arenas& arenas = parts_->methods.at(method).method->arenas();
+  if (arenas.size() <= kStateArena) return {};
+  return {arenas[kStateArena]->data(), arenas[kStateArena]->size()};
+}
+
 std::vector<Value> Program::run(const std::string& method, const std::vector<Value>& inputs) {
   const size_t expected = load(method).inputs.size();
   Loaded& loaded = parts_->methods.at(method);

@@ -12,6 +12,11 @@
 
 namespace opkiln::executorch_runtime {
 
+struct Bytes {
+  uint8_t* data = nullptr;
+  size_t size = 0;
+};
+
 // It prints nothing. A wrong input is an InputError, and any other failure a std::runtime_error
 // that names the file. One thread may use it at a time.
 class OPKILN_EXPORT Program {
@@ -37,6 +42,9 @@ class OPKILN_EXPORT Program {
   // Says that most of a method's tensors will be written, which makes them a little quicker to
   // read. Without it, a KV cache costs only as much memory as the text has filled.
   void expect_full_use(const std::string& method);
+
+  // The memory that lasts from one call of a method to the next, if export has set it apart.
+  Bytes state(const std::string& method);
 
   // The outputs last until the method's next call.
   std::vector<Value> run(const std::string& method, const std::vector<Value>& inputs);

@@ -101,6 +101,16 @@ OPKILN_EXPORT const char* opkiln_program_load(int64_t* result, Program* program,
   });
 }
 
+// Gives the address and the size of a method's state.
+OPKILN_EXPORT const char* opkiln_program_state(int64_t* result, Program* program,
+                                               const char* method) {
+  return answer(result, [&] {
+    const Bytes state = program->state(method);
+    return std::vector<Value>{int64_t{reinterpret_cast<intptr_t>(state.data)},
+                              static_cast<int64_t>(state.size)};
+  });
+}
+
 OPKILN_EXPORT const char* opkiln_program_run(int64_t* result, Program* program, const char* method,
                                              const int64_t* words, size_t count) {
   return answer(result, [&] {
