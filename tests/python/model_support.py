@@ -51,10 +51,25 @@ FAMILIES = {
         {"no_rope_layers": [1, 0], "use_sliding_window": True} | ONE_WINDOW | SMALL_IDS,
     ),
 }
+QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "attention_bias": True,
+    **{f"linear_num_{name}_heads": count for name, count in (("key", 2), ("value", 4))},
+    **{f"linear_{name}_head_dim": size for name, size in (("key", 16), ("value", 32))},
+}
+LFM2 = {
+    "layer_types": ["conv", "full_attention", "conv"],
+    "num_hidden_layers": 3,
+    "conv_bias": True,
+    "block_auto_adjust_ff_dim": False,
+}
+RECURRENT = {"qwen3_5": ("qwen3_5_text", QWEN3_5), "lfm2": ("lfm2", LFM2)}
 
 
 def tiny_model(family="llama3", **changes):
-    kind, settings = FAMILIES.get(family, (family, {}))
+    kind, settings = (FAMILIES | RECURRENT).get(family, (family, {}))
     sizes = {"vocab_size": 203, "hidden_size": 128, "intermediate_size": 160}
     return checkpoint_support.tiny_model(kind, **copy.deepcopy(sizes | settings | changes))
 

@@ -216,29 +216,36 @@ def test_chat_holds_a_conversation(folder, monkeypatch):
 
 THEIR_RUNNER = """
 import sys, opkiln
-opkiln.load_program(sys.argv[1])
+opkiln.load_program(sys.argv[2])
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-pieces = []
 settings = GenerationConfig(echo=False, max_new_tokens=8, temperature=0)
-TextLLMRunner(*sys.argv[1:3]).generate("Hello, world!", settings, pieces.append)
-open(sys.argv[3], "w").write("".join(pieces))
+for path in sys.argv[2:]:
+    runner = TextLLMRunner(path, sys.argv[1])
+    for prompt in ("Some other text", "Hello, world!"):
+        pieces = []
+        runner.reset()
+        runner.generate(prompt, settings, pieces.append)
+    open(path + ".answer", "w").write("".join(pieces))
 """
 
 
 def test_executorch_s_own_text_runner_generates(tokenizer, tmp_path):
     pytest.importorskip("executorch")
-    source = tiny_model(vocab_size=len(tokenizer), eos_token_id=2)
     # That runner gives Python each token's bytes as text, so they must be whole characters.
     is_plain = [tokenizer.decode([it]).isascii() for it in range(len(tokenizer))]
-    source.config.tie_word_embeddings = False
-    source.lm_head.weight = torch.nn.Parameter(
-        torch.randn_like(source.lm_head.weight) * torch.tensor(is_plain)[:, None]
-    )
-    model = opkiln.LanguageModel(source, tokenizer=tokenizer)
-    model.export(tmp_path / "model.pte")
+    answers = {}
+    for family in ("llama3", "qwen3_5"):
+        source = tiny_model(family, vocab_size=len(tokenizer), eos_token_id=2)
+        source.config.tie_word_embeddings = False
+        source.lm_head.weight = torch.nn.Parameter(
+            torch.randn_like(source.lm_head.weight) * torch.tensor(is_plain)[:, None]
+        )
+        model = opkiln.LanguageModel(source, tokenizer=tokenizer)
+        model.export(path := tmp_path / f"{family}.pte")
+        answers[path] = model.generate(model.encode("Hello, world!", raw=True), 8)
     tokenizer.save_pretrained(tmp_path)
-    files = [tmp_path / name for name in ("model.pte", "tokenizer.json", "answer")]
+    files = [tmp_path / "tokenizer.json", *answers]
     subprocess.run([sys.executable, "-c", THEIR_RUNNER, *files], check=True)
-    expected = model.generate(model.encode("Hello, world!", raw=True), 8)
-    assert len(set(expected.tokens)) > 1
-    assert files[2].read_text() == expected.text
+    for path, expected in answers.items():
+        assert len(set(expected.tokens)) > 1
+        assert path.with_suffix(".pte.answer").read_text() == expected.text

@@ -163,8 +163,9 @@ def _fingerprint(model: Any) -> list[Any]:
             tensor.data_ptr(),
             0 if tensor.is_inference() else torch_internals.version_of(tensor),
         ]
-    # A decoder holds copies of some gains and biases, and a write through .data has no version.
-    vectors = [it.detach() for it in parameters if it.dim() == 1 and it.device == device]
+    # A decoder holds copies of gains, biases and filters, and a write through .data has no version.
+    small = (it for it in parameters if it.dim() == 1 or (it.dim() == 3 and it.shape[1] == 1))
+    vectors = [it.detach().flatten() for it in small if it.device == device]
     if vectors and device.type != "meta":
         as_bytes = [it.contiguous().view(torch.uint8) for it in vectors]  # Autocast leaves these.
         parts.append(torch.cat(as_bytes).cpu().numpy().tobytes())
@@ -208,8 +209,19 @@ class _Forward:
         """Then a caller that gets it back can read it, or go on from it."""
         if self._theirs is not None:
             layers = self._decoder.read_cache(self.cache, self._length)
-            for index, pair in enumerate(layers):
-                self._theirs.update(*(it[None].to(self._model.dtype) for it in pair), index)
+            for index, pieces in enumerate(layers):
+                if hasattr(layer := self._theirs.layers[index], "conv_states"):
+                    self._fill_recurrent(layer, *pieces)
+                else:
+                    self._theirs.update(*(it[None].to(self._model.dtype) for it in pieces), index)
+
+    def _fill_recurrent(self, layer: Any, history: torch.Tensor, *memory: torch.Tensor) -> None:
+        # transformers keeps one more input, which no later token reads.
+        inputs = torch.nn.functional.pad(history.T, (1, 0))
+        layer.update_conv_state(inputs[None].to(self._model.dtype))
+        layer.cumulative_length_linear.fill_(self._length)
+        for state in memory:
+            layer.update_recurrent_state(state[None])
 
     def _why_not_served(self, given: dict[str, Any]) -> str | None:
         config = self._model.config

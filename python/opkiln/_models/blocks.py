@@ -6,19 +6,33 @@ from typing import Any
 import torch
 
 from opkiln._graph.graph import Value
-from opkiln._models.mixers.attention import SelfAttention
+from opkiln._models.mixers.attention import GatedSelfAttention, SelfAttention
 from opkiln._models.mixers.base import Mixer, Room, Site, Step
 from opkiln._models.mixers.experts import MixtureOfExperts
 from opkiln._models.mixers.mlp import GatedMlp
+from opkiln._models.mixers.recurrent import GatedConv, GatedDeltaNet
 from opkiln._models.projections import Projections
-from opkiln._models.spec import Attention, Experts, Mlp, Norm, NotFusable, Spec
+from opkiln._models.spec import (
+    Attention,
+    Experts,
+    GatedAttention,
+    GatedDelta,
+    Mlp,
+    Norm,
+    NotFusable,
+    ShortConv,
+    Spec,
+)
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
 _MIXERS: dict[type, Callable[[Any, Site], Mixer]] = {
     Attention: SelfAttention,
     Experts: MixtureOfExperts,
+    GatedAttention: GatedSelfAttention,
+    GatedDelta: GatedDeltaNet,
     Mlp: GatedMlp,
+    ShortConv: GatedConv,
 }
 
 

@@ -50,6 +50,44 @@ class Attention:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class GatedAttention(Attention):
+    """In ``qkv`` a gate follows each head's query. Its sigmoid multiplies that head's result."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Convolution:
+    """A causal, depthwise convolution over a sequence's last few tokens."""
+
+    weight: torch.Tensor  # [channels, tokens], of which the last is the token's own.
+    bias: torch.Tensor | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShortConv:
+    """``output(c * convolution(b * x))``, where ``input`` gives b, c and x side by side."""
+
+    input: nn.Module
+    convolution: Convolution
+    output: nn.Module
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GatedDelta:
+    """Gated DeltaNet: linear attention, whose state is one matrix for each head."""
+
+    qkv: nn.Module
+    convolution: Convolution  # Of the queries, keys and values, before a SiLU.
+    gate: nn.Module  # Its SiLU multiplies each head's result, after that head's norm.
+    beta_and_dt: list[nn.Module]  # Before a sigmoid, and before dt_bias and a softplus.
+    output: nn.Module
+    key_heads: int  # Neighbouring heads share a query and a key.
+    key_size: int
+    decay_rates: torch.Tensor  # A token multiplies a head's state by exp(-rate * dt).
+    dt_bias: torch.Tensor
+    norm: Norm
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Mlp:
     """``down(activation(gate(x)) * up(x))``."""
 
@@ -94,7 +132,7 @@ class Block:
     """``x + scale * post_norm(mixer(norm(x)))``. A transformer's layer is two of these."""
 
     norm: Norm
-    mixer: Attention | Mlp
+    mixer: Attention | ShortConv | GatedDelta | Mlp
     post_norm: Norm | None = None
     scale: float = 1.0
 

@@ -205,6 +205,12 @@ _SDPA = {
     "causal": False,
 }
 
+_RECURRENCES = [
+    {"position": lambda _shape, first=first: torch.tensor([first]), "T": tokens, "S": 2}
+    for first, tokens in ((9, 1), (0, 37), (5, 70))
+]
+_GATED_DELTA = {"key_heads": 2, "H": 4, "K": 32, "V": 48, "eps": 1e-6, "decay_rates": torch.rand}
+
 CASES: dict[str, list[Case]] = {
     "linear": [
         weight | tokens | {"bias": RANDOM, "activations": mode, "rtol": rtol}
@@ -259,6 +265,13 @@ CASES: dict[str, list[Case]] = {
     ],
     "_clamped_swiglu": [{"W": 70}],
     "_mix_experts": [{}, {"shared": RANDOM, "shared_share": RANDOM}],
+    "_causal_conv": [
+        run | {"K": 4, "C": 70, "W": width, "form": form, "bias": RANDOM}
+        for run in _RECURRENCES
+        for form, width in (("silu", 70), ("gated", 210))
+    ],
+    "_gated_delta": [run | _GATED_DELTA for run in _RECURRENCES],
+    "_split_gates": [{"W": 160, "heads": 3, "head_size": 16}],
     "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
     "_sample_rows": [{"B": 5, "V": 300, "settings": _sampling_settings}],
     "_take_rows": [{"N": 9, "D": 70, "indices": _integers(0, 9, torch.int64)}],

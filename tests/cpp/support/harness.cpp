@@ -233,7 +233,8 @@ Result run(const std::string& name, const Arguments& arguments, Isa isa, int thr
   return result;
 }
 
-Result run_on_copies(const std::string& name, Arguments arguments, metal::Encoder* encoder) {
+Result run_on_copies(const std::string& name, Arguments arguments, metal::Encoder* encoder, Isa isa,
+                     int threads) {
   std::vector<Tensor> mutated;
   for (const core::Argument& arg : find_op(name).args) {
     if (arg.is_output() || !arg.is_tensor() || arguments.count(arg.name) == 0) continue;
@@ -243,8 +244,8 @@ Result run_on_copies(const std::string& name, Arguments arguments, metal::Encode
     }
     if (encoder != nullptr) tensor.view.device = Device::kMetal;
   }
-  TestHost host(1, encoder);
-  Result result{call(find_op(name), arguments, host, Isa::kReference).message(), {}};
+  TestHost host(threads, encoder);
+  Result result{call(find_op(name), arguments, host, isa).message(), {}};
   for (const auto& [index, tensor] : host.outputs) result.outputs.push_back(tensor);
   result.outputs.insert(result.outputs.end(), mutated.begin(), mutated.end());
   return result;
@@ -261,13 +262,14 @@ std::vector<Isa> available_isas() {
 void expect_kernels_match_reference(const std::string& name, const Arguments& arguments,
                                     double absolute, double absolute_with_amx) {
   if (compare_other_device != nullptr) return compare_other_device(name, arguments, absolute);
-  const Result reference = run(name, arguments);
+  const Result reference = run_on_copies(name, arguments, nullptr);
   ASSERT_EQ(reference.error, "");
   for (const Isa isa : available_isas()) {
     SCOPED_TRACE(name_of(isa));
-    const Result single = isa == Isa::kReference ? reference : run(name, arguments, isa, 1);
-    const Result two = run(name, arguments, isa, 2);
-    const Result seven = run(name, arguments, isa, 7);
+    const Result single =
+        isa == Isa::kReference ? reference : run_on_copies(name, arguments, nullptr, isa, 1);
+    const Result two = run_on_copies(name, arguments, nullptr, isa, 2);
+    const Result seven = run_on_copies(name, arguments, nullptr, isa, 7);
     for (size_t output = 0; output < reference.outputs.size(); ++output) {
       expect_close(single[output], reference[output],
                    isa == Isa::kAmx ? std::max(absolute, absolute_with_amx) : absolute);

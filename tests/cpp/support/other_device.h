@@ -14,7 +14,8 @@ inline void (*compare_other_device)(const std::string& name, const Arguments& ar
 
 // Runs the Metal kernel, or the reference if `encoder` is null. Mutated arguments are left as they
 // were: the op gets copies, which follow its outputs in the result.
-Result run_on_copies(const std::string& name, Arguments arguments, metal::Encoder* encoder);
+Result run_on_copies(const std::string& name, Arguments arguments, metal::Encoder* encoder,
+                     Isa isa = Isa::kReference, int threads = 1);
 
 void expect_close(const Tensor& actual, const Tensor& expected, double absolute);
 

@@ -7,11 +7,13 @@ from opkiln._models.families import (
     gemma3,
     gpt_oss,
     granite,
+    lfm2,
     llama,
     mistral,
     mixtral,
     phi3,
     qwen,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -23,6 +25,7 @@ _FAMILIES: dict[str, Callable[[Any], Spec]] = {
     "GptOssForCausalLM": gpt_oss.spec_of,
     "GraniteForCausalLM": granite.spec_of,
     "GraniteMoeForCausalLM": granite.mixture_spec_of,
+    "Lfm2ForCausalLM": lfm2.spec_of,
     "LlamaForCausalLM": llama.spec_of,
     "MinistralForCausalLM": qwen.spec_of,
     "MistralForCausalLM": mistral.spec_of,
@@ -31,6 +34,7 @@ _FAMILIES: dict[str, Callable[[Any], Spec]] = {
     "Qwen2ForCausalLM": qwen.spec_of,
     "Qwen3ForCausalLM": qwen.spec_of,
     "Qwen3MoeForCausalLM": qwen3_moe.spec_of,
+    "Qwen3_5ForCausalLM": qwen3_5.spec_of,
     "SmolLM3ForCausalLM": smollm3.spec_of,
 }
 

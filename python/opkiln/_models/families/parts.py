@@ -8,6 +8,7 @@ from torch import nn
 from opkiln._models.spec import (
     Attention,
     Block,
+    Convolution,
     Experts,
     Mlp,
     Norm,
@@ -36,6 +37,16 @@ def norm(module: Any) -> Norm:
     return Norm(module.weight, module.variance_epsilon)
 
 
+def offset_norm(module: Any) -> Norm:
+    """That of a module like ``Gemma3RMSNorm``, which stores each gain less one."""
+    return Norm(1 + module.weight.detach().float(), module.eps)
+
+
+def convolution(module: Any) -> Convolution:
+    """That of a depthwise ``nn.Conv1d``."""
+    return Convolution(module.weight[:, 0], module.bias)
+
+
 def rotation(rotary: Any, layer_type: str | None = None) -> Rotation:
     prefix = f"{layer_type}_" if layer_type else ""
     kind = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
@@ -56,10 +67,11 @@ def attention(
     window: int | None = None,
     head_norms: tuple[Norm, Norm] | None = None,
     qkv: list[nn.Module] | None = None,
+    output: nn.Module | None = None,
 ) -> Attention:
     return Attention(
         qkv or [module.q_proj, module.k_proj, module.v_proj],
-        module.o_proj,
+        module.o_proj if output is None else output,
         heads=module.config.num_attention_heads,
         key_heads=module.config.num_key_value_heads,
         head_size=module.head_dim,

@@ -11,8 +11,8 @@ from opkiln._models.spec import NotFusable
 from opkiln._quant.experts import QuantizedExperts
 
 # These are recorded as they are, or checked by their family.
-_LAYERS = re.compile(r"(_proj|lm_head|embed_tokens)(\.|$)")
-_PLAIN = (nn.Dropout, nn.ModuleList, nn.SiLU)
+_LAYERS = re.compile(r"(_proj(_\w+)?|\.w[123]|lm_head|embed_tokens)(\.|$)")
+_PLAIN = (nn.Conv1d, nn.Dropout, nn.ModuleList, nn.SiLU)
 _ATTENTION_KERNELS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
 
 

@@ -7,7 +7,7 @@ import torch
 from opkiln._graph.graph import Value
 from opkiln._models.cache_scales import cache_scales
 from opkiln._models.mixers.base import Mixer, Room, Site, Step
-from opkiln._models.spec import Attention, NotFusable
+from opkiln._models.spec import Attention, GatedAttention, NotFusable
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
@@ -23,19 +23,25 @@ class SelfAttention(Mixer):
         self.output = site.projections.linear(own.output)
         self._sinks = None if own.sinks is None else own.sinks.detach().float()
         if own.shares is None:
-            self._scales = cache_scales(own, self.qkv, site.block.norm, site.spec)
+            self._scales = cache_scales(own, self._project, site.block.norm, site.spec)
         else:
             source: Any = site.earlier[own.shares]
             self.reads, self._scales = source, (1.0, *source._scales[1:])
 
     def __call__(self, x: Any, step: Step, /, *state: Any) -> Any:
+        return self._attend(self.qkv(x), step, *state)
+
+    def _project(self, x: Any) -> Any:
+        return self.qkv(x)
+
+    def _attend(self, qkv: Any, step: Step, *state: Any) -> Any:
         own = self.spec
         norms: tuple[Any, ...] = (None, None, 0.0)
         if own.head_norms is not None:
             norms = (*(norm.weight for norm in own.head_norms), own.head_norms[0].eps)
         return call(
             ops._attention.default,
-            *(self.qkv(x), step.angles(own.rotation), step.position, *state),
+            *(qkv, step.angles(own.rotation), step.position, *state),
             *(own.heads, own.scale, own.window, *norms, *self._scales, step.pages[own.window]),
             *(self._sinks, own.soft_cap, own.norms_values, own.shares is not None),
             *(own.query_growth or (0.0, 1)),
@@ -57,12 +63,25 @@ class SelfAttention(Mixer):
         return [keys.float() / key_scale, values[:, places].float() / value_scale]
 
 
+class GatedSelfAttention(SelfAttention):
+    def __call__(self, x: Any, step: Step, /, *state: Any) -> Any:
+        qkv, gates = self._split(x)
+        return call(ops._sigmoid_gate.default, self._attend(qkv, step, *state), gates)
+
+    def _project(self, x: Any) -> Any:
+        return self._split(x)[0]
+
+    def _split(self, x: Any) -> Any:
+        return call(ops._split_gates.default, self.qkv(x), self.spec.heads, self.spec.head_size)
+
+
 def _check(own: Attention, device: torch.device) -> None:
     size, most = own.head_size, _MAX_HEAD_SIZE[device.type]
     if size % 16 != 0 or size > most:
         raise NotFusable(f"its head size, {size}, is no multiple of 16 up to {most}")
     forms = {
         "a RoPE of a part of each head": 2 * len(own.rotation.frequencies) != size,
+        "gates": isinstance(own, GatedAttention),
         "sinks": own.sinks is not None,
         "a soft cap": own.soft_cap is not None,
         "a norm of its values": own.norms_values,

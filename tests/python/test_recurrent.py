@@ -1,0 +1,112 @@
+"""Qwen 3.5 and LFM2, whose layers keep a state of one size, against transformers."""
+
+import copy
+import json
+import warnings
+
+import pytest
+import torch
+from model_support import RECURRENT, decoder_of, tiny_model, with_twin, worst_error
+
+import opkiln
+from opkiln._models.caches import Pool
+from opkiln._ops import ops
+from support import needs_executorch, relative_error, run_runner
+
+each_family = pytest.mark.parametrize("family", RECURRENT)
+
+
+def remembering(family, **changes):
+    """Its heads forget over 3 to 1,000 tokens. Random ones would forget at once."""
+    model = tiny_model(family, **changes)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data = torch.linspace(-7, -1, len(parameter))
+    return model
+
+
+@each_family
+def test_logits_match_transformers_through_prefill_and_decode(family):
+    model, twin = with_twin(remembering(family))
+    decoder = decoder_of(model)
+    assert decoder.why_not_fused is None
+    assert worst_error(decoder, twin) < 3e-3
+    assert worst_error(decoder, twin, prompt=1, steps=5) < 3e-3
+    assert worst_error(decoder_of(model.bfloat16()), twin) < 16 * torch.finfo(torch.bfloat16).eps
+
+
+@needs_executorch
+@each_family
+def test_an_exported_program_matches_transformers(family, tmp_path):
+    unlike_its_neighbour = "w3" if family == "lfm2" else "in_proj_a"
+    model, twin = with_twin(remembering(family), rules={unlike_its_neighbour: None})
+    opkiln.LanguageModel(model, context=700).export(path := tmp_path / "model.pte")
+    assert worst_error(decoder_of(path), twin) < 3e-3
+    prompt = torch.randint(203, (600,)).tolist()
+    flags = ("--tokens", ",".join(map(str, prompt)), "-n", 65, "--ignore-stop", "--json")
+    tokens = json.loads(run_runner(path, *flags).stdout)["tokens"]
+    logits = twin(torch.tensor([prompt + tokens[:-1]])).logits[0, -65:]
+    assert (logits.amax(1) - logits[range(65), tokens]).max() < 0.02
+
+
+@each_family
+def test_sequences_take_a_step_together_and_reuse_their_prefixes(family):
+    model, twin = with_twin(remembering(family))
+    pool, texts = Pool(decoder_of(model)), [torch.randint(203, (n,)).tolist() for n in (90, 1, 37)]
+    sequences = [pool.open(text) for text in texts]
+    for sequence, text in zip(sequences, texts, strict=True):
+        pool.logits_after(sequence, text)
+        text.append(3)
+    together = pool.step([pool.feed(*it) for it in zip(sequences, texts, strict=True)])
+    texts.append(texts[0][:86] + [1] * 20)
+    later = pool.open(texts[-1])
+    assert later.cached_tokens >= 80
+    for found, text in zip([*together, *pool.logits_after(later, texts[-1])], texts, strict=True):
+        assert relative_error(found, twin(torch.tensor([text])).logits[0, -1]) < 3e-3
+
+
+@each_family
+def test_generate_after_fuse_hands_back_a_cache_that_goes_on(family):
+    model, twin = with_twin(remembering(family))
+    plain, prompt = copy.deepcopy(model), torch.randint(3, 203, (1, 21))
+    settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "opkiln")
+        found = opkiln.fuse_(model).generate(prompt, return_dict_in_generate=True, **settings)
+    assert torch.equal(found.sequences, plain.generate(prompt, **settings))
+    assert found.cache.get_seq_length() == 26
+    text = torch.cat([found.sequences, prompt[:, :3]], dim=1)
+    logits = model(text[:, 26:], cache=found.cache).logits
+    assert relative_error(logits, twin(text).logits[:, 26:]) < 3e-3
+
+    for it in (*model.modules(), *plain.modules()):
+        if isinstance(it, torch.nn.Conv1d):
+            it.weight.data.neg_()
+    assert torch.equal(model.generate(prompt, **settings), plain.generate(prompt, **settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("qwen3_5", {"linear_key_head_dim": 24}, "head size, 24, is no multiple of 16"),
+        ("qwen3_5", {"hidden_act": "gelu_pytorch_tanh"}, "activation is gelu_pytorch_tanh"),
+        ("lfm2", {"conv_L_cache": 9}, "convolution spans 9 tokens"),
+    ],
+)
+def test_a_form_with_no_kernel_says_why(family, changes, reason):
+    with pytest.warns(UserWarning, match=reason):
+        opkiln.fuse_(tiny_model(family, **changes))
+
+
+def test_a_cut_at_a_chunk_changes_no_bit():
+    qkv, gate, steps = torch.randn(70, 96), torch.randn(70, 64), torch.randn(70, 4)
+    settings = (1, torch.rand(2) / 9, torch.randn(2), torch.randn(32), 1e-6)
+
+    def run(*cuts):
+        state = torch.full((1, 2, 16, 32), torch.nan)
+        pieces = zip((0, *cuts), *(it.tensor_split(cuts) for it in (qkv, gate, steps)), strict=True)
+        parts = [ops._gated_delta(*it, torch.tensor([at]), state, *settings) for at, *it in pieces]
+        return torch.cat(parts)
+
+    assert torch.equal(run(), run(16, 64))
+    assert relative_error(run(*range(1, 70)), run()) < 1e-5
