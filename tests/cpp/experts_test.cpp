@@ -66,7 +66,7 @@ TEST(Route, GivesRealExpertsForNanAndTheFirstOfEquals) {
 }
 
 // The plain product with all of the tall weight has every expert's result.
-TEST(ExpertLinear, GivesEachPairItsRowsOfTheWholeProduct) {
+TEST(ExpertLinear, TheReferenceGivesEachPairItsRowsOfTheWholeProduct) {
   for (int seed = 0; seed < 30; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Random random(seed);
@@ -96,6 +96,14 @@ TEST(ExpertLinear, GivesEachPairItsRowsOfTheWholeProduct) {
       const auto expert = static_cast<int64_t>(experts.get(pair));
       const int64_t input = has_own_rows ? pair : pair / top_k;
       ASSERT_EQ(found.get(at), whole.get((input * count + expert) * rows + at % rows));
+    }
+    if (seed % 5 < 2) {
+      Tensor orders(DType::kInt32, {count, columns});
+      for (int64_t at = 0; at < count * columns; ++at) {
+        orders.set(at, static_cast<double>((at + 3 * (at / columns) + 1) % columns));
+      }
+      arguments.erase("permutation");
+      arguments["permutations"] = orders;
     }
     expect_kernels_match_reference("opkiln::_expert_linear", arguments, 3e-4,
                                    bfloat16_rounding_of(columns));

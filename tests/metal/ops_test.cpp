@@ -40,6 +40,34 @@ TEST(Metal, ABadIndexGivesZeros) {
             (std::vector<double>{0, 0, 1, 1, 0, 0, 0, 0}));
 }
 
+TEST(Metal, ABadExpertGivesZeros) {
+  for (const int64_t tokens : {4, 20}) {
+    Arguments arguments = weight_of(Tensor::full(DType::kUInt8, {32, 2}, 9), 4, 32, 1);
+    Tensor experts = Tensor::full(DType::kInt64, {tokens, 1}, 1);
+    experts.set(1, 2);
+    experts.set(2, -1);
+    arguments.insert({{"x", Tensor::full(DType::kFloat32, {tokens, 2}, 5)},
+                      {"experts", experts},
+                      {"expert_count", int64_t{2}},
+                      {"bias", Tensor::full(DType::kFloat32, {2, 16}, 1)},
+                      {"activations", std::string("float")}});
+    const Tensor y = run_on_metal("opkiln::_expert_linear", arguments).only();
+    for (int64_t at = 0; at < tokens * 16; ++at) {
+      ASSERT_EQ(y.get(at), experts.get(at / 16) == 1 ? 11 : 0);
+    }
+  }
+}
+
+TEST(Metal, ARouterGivesRealExpertsForNan) {
+  const Result result =
+      run_on_metal("opkiln::_route", {{"x", Tensor::full(DType::kFloat32, {1, 4}, NAN)},
+                                      {"weight", Tensor::full(DType::kFloat32, {40, 4}, 1)},
+                                      {"top_k", int64_t{3}},
+                                      {"scoring", std::string("softmax")}});
+  EXPECT_EQ(result[0].values(), (std::vector<double>{0, 1, 2}));
+  EXPECT_TRUE(std::isnan(result[1].get(0)));
+}
+
 TEST(Metal, ABadPermutationStaysInBounds) {
   for (const int64_t tokens : {1, 9}) {
     Arguments arguments = weight_of(Tensor::full(DType::kUInt8, {1, 3}, 9), 4, 32, 1);

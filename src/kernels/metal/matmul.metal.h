@@ -80,8 +80,8 @@ struct Panels {
 };
 
 // Each thread loads eight inputs and decodes one span. The weight keeps its own orientation.
-template <bool Backward, class Weight>
-void fill_panels(threadgroup Panels& panels, Product product, Weight weight, long first_token,
+template <bool Backward, class Io, class Weight>
+void fill_panels(threadgroup Panels& panels, Io product, Weight weight, long first_token,
                  int first_output, int first_input, int index) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -102,8 +102,9 @@ void fill_panels(threadgroup Panels& panels, Product product, Weight weight, lon
 
 // A tile of y = x w^T, or of y = x w if Backward, whose column k goes to weight.feature(k).
 // Each SIMD group holds the sums of 32 tokens and 16 outputs, so six loads feed eight products.
-template <bool Backward, class Weight>
-void multiply_matrix(threadgroup Panels& panels, Product product, Weight weight, uint2 group,
+// Io is a Product, or has the same members.
+template <bool Backward, class Io, class Weight>
+void multiply_matrix(threadgroup Panels& panels, Io product, Weight weight, uint2 group,
                      uint index) {
   const long first_token = static_cast<long>(group.x) * tiles::kMatrixTokens;
   const int first_output = group.y * tiles::kMatrixOutputs;

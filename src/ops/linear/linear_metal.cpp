@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "kernels/metal/matmul.h"
 #include "ops/linear/linear.h"
 #include "quant/metal/packed_weight.h"
@@ -8,11 +6,6 @@ OPKILN_METAL_SHADER(kShader, linear);
 
 namespace opkiln::ops {
 namespace {
-
-constexpr const char* kVectorFunctions[] = {"linear_vector_1", "linear_vector_2", "linear_vector_3",
-                                            "linear_vector_4", "linear_vector_5", "linear_vector_6",
-                                            "linear_vector_7", "linear_vector_8"};
-constexpr int kColumnsPerSimdgroup = 8 * quant::kTileColumns;
 
 Status multiply(const metal::Product& product, const quant::PackedWeightArgs& args,
                 const char* function, const metal::Grid& grid, Context& context) {
@@ -39,10 +32,8 @@ Status linear(const LinearArgs& args, Context& context) {
   if (!product.has_few_tokens()) {
     return multiply(product, args, "linear_matrix", product.matrix_grid(), context);
   }
-  const int64_t simdgroups = std::clamp<int64_t>(ceil_div(args.in_features, kColumnsPerSimdgroup),
-                                                 1, tiles::kVectorSimdgroups);
-  const char* function = args.levels ? "linear_vector_levels" : kVectorFunctions[args.bits - 1];
-  return multiply(product, args, function, product.vector_grid(simdgroups), context);
+  return multiply(product, args, quant::vector_function(args),
+                  product.vector_grid(quant::vector_simdgroups(args)), context);
 }
 
 Status linear_backward(const LinearBackwardArgs& args, Context& context) {
