@@ -38,6 +38,16 @@ def test_shares_that_do_not_add_up_to_one():
     assert worst_error(decoder_of(model), twin, prompt=20, tokens=tokens) < 3e-3
 
 
+def test_a_shared_expert_s_gate_may_be_quantized():
+    model, twin = with_twin(tiny_mixture("qwen3_5_moe_text"))
+    own, other = (it.model.layers[0].mlp for it in (model, twin))
+    weight = opkiln.quantize_weight(own.shared_expert_gate.weight)
+    own.shared_expert_gate = opkiln.QuantizedLinear(weight)
+    other.shared_expert_gate.weight.data = weight.dequantize()
+    assert (decoder := decoder_of(model)).why_not_fused is None
+    assert worst_error(decoder, twin, prompt=20, tokens=clearly_routed_tokens(twin, 24)) < 3e-3
+
+
 def test_float_experts_run_their_own_forward_and_say_why():
     model, twin = with_twin(tiny_mixture("mixtral"), rules={"layers.1.*.down_proj": None})
     decoder = decoder_of(model)

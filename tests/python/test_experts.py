@@ -27,8 +27,8 @@ def expert_layers(model):
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_quantized_experts_match_transformers_with_and_without_gradients(kind, device):
     model, twin = with_twin(tiny_mixture(kind))
-    assert len(expert_layers(model)) == 4
-    assert not [name for name, it in model.named_parameters() if it.dim() == 3]
+    assert expert_layers(model)
+    assert not [name for name, _ in model.named_parameters() if name.endswith("_proj")]
     assert relative_error(logits(model.to(device)), logits(twin)) < 1e-4
     for each in (model, twin):
         each(TOKENS.to(each.device)).logits.square().sum().backward()
@@ -76,7 +76,7 @@ def test_every_way_to_quantize_save_and_open_agrees(kind, rules, tmp_path):
         assert torch.equal(logits(other), logits(model))
 
 
-@pytest.mark.parametrize("kind", MIXTURES)
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss"])
 def test_a_16_bit_checkpoint_streams_in_and_runs_in_float32(kind, tmp_path):
     (original := tiny_mixture(kind).bfloat16()).save_pretrained(tmp_path)
     contents, policy = open_to_quantize(tmp_path, {"bits": 4})

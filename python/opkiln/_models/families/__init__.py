@@ -14,6 +14,7 @@ from opkiln._models.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
     smollm3,
 )
@@ -35,6 +36,7 @@ _FAMILIES: dict[str, Callable[[Any], Spec]] = {
     "Qwen3ForCausalLM": qwen.spec_of,
     "Qwen3MoeForCausalLM": qwen3_moe.spec_of,
     "Qwen3_5ForCausalLM": qwen3_5.spec_of,
+    "Qwen3_5MoeForCausalLM": qwen3_5_moe.spec_of,
     "SmolLM3ForCausalLM": smollm3.spec_of,
 }
 

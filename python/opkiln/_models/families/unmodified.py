@@ -11,7 +11,7 @@ from opkiln._models.spec import NotFusable
 from opkiln._quant.experts import QuantizedExperts
 
 # These are recorded as they are, or checked by their family.
-_LAYERS = re.compile(r"(_proj(_\w+)?|\.w[123]|lm_head|embed_tokens)(\.|$)")
+_LAYERS = re.compile(r"(_proj(_\w+)?|\.w[123]|lm_head|embed_tokens|expert_gate)(\.|$)")
 _PLAIN = (nn.Conv1d, nn.Dropout, nn.ModuleList, nn.SiLU)
 _ATTENTION_KERNELS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
 
