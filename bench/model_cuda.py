@@ -23,9 +23,12 @@ from opkiln._models.decoder import Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
 from opkiln._models.shapes import named_config, random_model
+from opkiln._text.answer import Answer
 from opkiln._text.generation import Generation, Request
+from opkiln._text.jobs import Scoring
 from opkiln._text.model import TextModel
 from opkiln._text.penalties import Penalties
+from opkiln._text.scheduler import Scheduler
 
 ROUNDS = 3
 # Rounding to bfloat16 in other places adds up over the layers.
@@ -79,17 +82,16 @@ class WithOtherLayers(FusedDecoder):
 
 
 def engine_of(decoder: FusedDecoder, expected: torch.Tensor) -> Engine:
-    pool, first = Pool(decoder), list(range(len(expected)))
-    found = pool.logits_after(pool.open(first), first)[0]
+    scheduler = Scheduler(Pool(decoder), 1, decoder.max_tokens)
+    scheduler.run([scoring := Scoring(list(range(len(expected))))])
+    found = scoring.logits()[-1]
     if not (difference := (found - expected[-1]).norm() / found.norm()) < MOST_DIFFERENCE:
         raise SystemExit(f"the logits differ from opkiln's by {difference:.0%}")
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
         done = Generation(prompt)
         request = Request(TextModel("", decoder, None, [], [], Penalties()), count)
-        sequence = pool.open(prompt)
-        list(request.answer(done, lambda text: pool.logits_after(sequence, text)))
-        pool.close(sequence)
+        scheduler.run([Answer(request, done)])
         return done.tokens, done.prefill_seconds, done.decode_seconds
 
     return generate

@@ -14,8 +14,8 @@ TEMPLATE = (
 )
 
 
-def chat_model(**generation):
-    """The LanguageModel and its tokenizer. `generation` are the model's own settings."""
+def chat_parts():
+    """A transformers model and its tokenizer."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=720,
@@ -26,11 +26,18 @@ def chat_model(**generation):
         initializer_range=0.2,
     )
     model = transformers.LlamaForCausalLM(config)
-    model.generation_config.update(**generation)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=trained_tokenizer("llama3"), chat_template=TEMPLATE, eos_token="</s>"
     )
-    return opkiln.LanguageModel(model, tokenizer=tokenizer), tokenizer
+    return model, tokenizer
+
+
+def chat_model(max_sequences=None, cache_tokens=None, **generation):
+    """The LanguageModel and its tokenizer. `generation` are the model's own settings."""
+    model, tokenizer = chat_parts()
+    model.generation_config.update(**generation)
+    limits = {"max_sequences": max_sequences, "cache_tokens": cache_tokens}
+    return opkiln.LanguageModel(model, tokenizer=tokenizer, **limits), tokenizer
 
 
 if __name__ == "__main__":

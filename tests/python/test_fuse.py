@@ -13,7 +13,7 @@ from model_support import FAMILIES, tiny_model, with_twin
 from text_support import trained_tokenizer
 
 import opkiln
-from support import relative_error
+from support import needs_cuda, relative_error
 
 PROMPT = torch.tensor([[5, 80, 7, 120, 9] * 9])
 SETTINGS = {"max_new_tokens": 12, "eos_token_id": None, "pad_token_id": 0}
@@ -58,6 +58,31 @@ def test_the_logits_and_the_returned_cache_are_those_of_before(family, device):
     assert torch.equal(model(prompt).logits, plain(prompt).logits)
 
 
+@pytest.mark.parametrize("family", ["llama3", "gemma3"])
+def test_a_padded_batch_is_served(family):
+    model, plain = pair(family)
+    mask = (torch.arange(45) >= torch.tensor([[0], [44], [7]])).long()
+    settings = {"inputs": (PROMPT + torch.arange(3)[:, None]) * mask, "attention_mask": mask}
+    first = plain.generate(**SETTINGS | settings)
+    settings |= DETAILS | {"eos_token_id": first[0, -4].item()}  # One row then ends early.
+    found, expected = fused_generate(model, **settings), plain.generate(**SETTINGS | settings)
+    assert torch.equal(found.sequences, expected.sequences)
+    assert relative_error(torch.cat(found.logits), torch.cat(expected.logits)) < 3e-3
+    ours, theirs = (cache_of(it).layers[1].keys for it in (found, expected))
+    assert relative_error(ours[2, :, 7:], theirs[2, :, 7:]) < 3e-3
+    results = []
+    for generate in (lambda **it: fused_generate(model, **it), plain.generate):
+        torch.manual_seed(1)
+        results.append(generate(inputs=PROMPT, num_return_sequences=3, do_sample=True, **SETTINGS))
+    assert torch.equal(*results)
+
+
+@needs_cuda
+def test_a_batch_on_a_gpu_runs_as_before():
+    with pytest.warns(UserWarning, match="several sequences"):
+        pair(device="cuda")[0].generate(PROMPT.repeat(2, 1).cuda(), **SETTINGS)
+
+
 def test_streamers_processors_criteria_and_sampling_still_work(device):
     class Streamer(list):
         def put(self, tokens):
@@ -90,11 +115,10 @@ def test_streamers_processors_criteria_and_sampling_still_work(device):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"inputs": PROMPT.repeat(2, 1)}, "several sequences"),
         ({"num_beams": 2}, "beam search"),
         ({"prompt_lookup_num_tokens": 3}, "assisted generation"),
         ({"generation_config": transformers.GenerationConfig(num_beams=2)}, "beam search"),
-        ({"attention_mask": (torch.arange(45) > 3).long()[None]}, "padded"),
+        ({"attention_mask": (torch.arange(45) != 3).long()[None]}, "padded"),
         ({"position_ids": 2 * torch.arange(45)[None]}, "position_ids"),
         ({"inputs": None, "inputs_embeds": torch.ones(1, 3, 128)}, "inputs_embeds"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),

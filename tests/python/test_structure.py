@@ -23,7 +23,7 @@ LAYERS = [
     {"_integrations", "testing"},
     {"_public"},
     {"opkiln"},
-    {"_bench"},
+    {"_bench", "_serve"},
     {"_cli"},
     {"__main__"},
 ]

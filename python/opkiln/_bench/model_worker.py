@@ -70,11 +70,12 @@ def xnnpack(path: str, threads: int) -> Engine:
 
 def language_model(source: str, scheme: dict[str, Any], context: int, threads: int) -> Engine:
     import opkiln
+    from opkiln._text.language_model import parts_of
 
     model = opkiln.LanguageModel(_open(source, scheme, threads), context=context)
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
-        model._pool.forget()  # Or the last round's prompt would still be cached.
+        parts_of(model)[1].pool.forget()  # Or the last round's prompt would be cached.
         done = model.generate(prompt, count, ignore_stop=True, repetition_penalty=1)
         return done.tokens, done.prefill_seconds, done.decode_seconds
 
@@ -84,7 +85,15 @@ def language_model(source: str, scheme: dict[str, Any], context: int, threads: i
 def fused_generate(source: str, scheme: dict[str, Any], context: int, threads: int) -> Engine:
     import opkiln
 
-    return transformers_engine(opkiln.fuse_(_open(source, scheme, threads)))
+    model = opkiln.fuse_(_open(source, scheme, threads))
+    engine = transformers_engine(model)
+
+    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        for scheduler in model.generate._idle:
+            scheduler.pool.forget()
+        return engine(prompt, count)
+
+    return generate
 
 
 def transformers_engine(model: Any) -> Engine:

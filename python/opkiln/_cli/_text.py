@@ -20,14 +20,19 @@ _SETTINGS = ("max_new_tokens", "stop", "ignore_stop")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-def open_language_model(options: argparse.Namespace) -> LanguageModel:
+def open_language_model(options: argparse.Namespace, **limits: Any) -> LanguageModel:
     apply_threads(options)
     # On Linux, loading a program fits the pool to the machine.
     if is_program(options.model) and (options.threads or sys.platform != "linux"):
         set_executorch_threads(options.threads or native.detect_cpus().thread_limit)
     device = find_device(getattr(options, "device", "cpu"))
     model = LanguageModel(
-        options.model, device, options.context, adapter=options.adapter, **scheme_of(options)
+        options.model,
+        device,
+        options.context,
+        adapter=options.adapter,
+        **limits,
+        **scheme_of(options),
     )
     if model.report is not None:
         print(model.report.summary(), file=sys.stderr)

@@ -4,9 +4,11 @@ Its loop, logits processors, stopping criteria and streamers stay. For the lengt
 see a copy of the model whose ``forward`` is a step of the decoder.
 """
 
+import contextlib
 import copy
 import inspect
 import itertools
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -16,13 +18,15 @@ import torch
 
 from opkiln._base.limits import MAX_CONTEXT
 from opkiln._models.build import why_not_causal
-from opkiln._models.decoder import Batch, Cache
+from opkiln._models.caches import Pool
 from opkiln._models.families import spec_of
 from opkiln._models.families.unmodified import drops_values
 from opkiln._models.fused import FusedDecoder
 from opkiln._models.paged import fuse
 from opkiln._models.spec import NotFusable
 from opkiln._ops import torch_internals
+from opkiln._text.jobs import Continuation
+from opkiln._text.scheduler import Scheduler
 
 # generate's own arguments that replace its loop.
 _OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus")
@@ -71,11 +75,11 @@ class FusedGenerate:
         self._warned: set[str] = set()
         self._fingerprint: list[Any] | None = None
         self._decoder: FusedDecoder | None = None
-        self._idle_caches: list[Cache] = []
+        self._idle: list[Scheduler] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has other weights, so it is fused again when it generates."""
-        return vars(self) | {"_fingerprint": None, "_decoder": None, "_idle_caches": []}
+        return vars(self) | {"_fingerprint": None, "_decoder": None, "_idle": []}
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -83,18 +87,18 @@ class FusedGenerate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _FUSING:
-            decoder, idle = self.decoder(), self._idle_caches
+            decoder, idle = self.decoder(), self._idle
         if decoder is None:
             return self.__wrapped__(*args, **kwargs)
         if reason := self._why_not_served(args, kwargs):
             self.warn(reason)
             return self.__wrapped__(*args, **kwargs)
-        # A cache is kept for the next call, since its CUDA graph takes long to capture.
+        # Each call has a scheduler to itself. One is kept for the next, which may begin with the
+        # same tokens, and since a cache's CUDA graph takes long to capture.
         with _FUSING:
-            cache = idle.pop() if idle else Cache()
+            scheduler = idle.pop() if idle else _scheduler_for(decoder)
         is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-        cache.keeps_all = is_seen
-        forward = _Forward(self._model, decoder, cache, self.warn)
+        forward = _Forward(self._model, decoder, scheduler, is_seen, self.warn)
         twin = object.__new__(type(self._model))
         vars(twin).update(vars(self._model), forward=forward)
         del twin.generate
@@ -107,15 +111,16 @@ class FusedGenerate:
                 forward.fill_their_cache()
             return result
         finally:
+            forward.serving.close()
             with _FUSING:
                 if idle:
-                    decoder.release(idle.pop())
-                idle.append(cache)
+                    idle.pop().pool.forget()
+                idle.append(scheduler)
 
     def decoder(self) -> FusedDecoder | None:
         """That of the model as it is now, which may have been changed, cast or moved."""
         if self._fingerprint != _fingerprint(self._model):
-            self._decoder, self._idle_caches = None, []
+            self._decoder, self._idle = None, []
             try:
                 if self._own is not None:
                     raise NotFusable("its generate is patched")
@@ -149,6 +154,11 @@ class FusedGenerate:
         return None
 
 
+def _scheduler_for(decoder: FusedDecoder) -> Scheduler:
+    """transformers' loop needs every sequence at each step, so none may wait."""
+    return Scheduler(Pool(decoder), sys.maxsize, decoder.max_tokens)
+
+
 def _fingerprint(model: Any) -> list[Any]:
     """Changes with all that a decoder was made from."""
     parts: list[Any] = [dict(vars(model.config))]
@@ -176,11 +186,17 @@ class _Forward:
     """The model's forward within one call of generate. The prompt decides which one it is."""
 
     def __init__(
-        self, model: Any, decoder: FusedDecoder, cache: Cache, warn: Callable[[str], None]
+        self,
+        model: Any,
+        decoder: FusedDecoder,
+        scheduler: Scheduler,
+        keeps_all: bool,
+        warn: Callable[[str], None],
     ) -> None:
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
-        self.cache = cache
+        self.serving = contextlib.ExitStack()
+        self._scheduler, self._keeps_all = scheduler, keeps_all
         self.__signature__ = inspect.signature(model.forward)
         self._model, self._decoder, self._warn = model, decoder, warn
         self._cache_name = (
@@ -189,7 +205,8 @@ class _Forward:
         self._output = CausalLMOutputWithPast
         self._has_begun = False
         self._theirs: Any = None  # transformers' cache, which stays empty, if the call is served.
-        self._length = 0
+        self._jobs: list[Continuation] = []
+        self._padding: list[int] = []
 
     def __call__(self, *args: Any, **given: Any) -> Any:
         if not self._has_begun:
@@ -200,28 +217,49 @@ class _Forward:
                 self._theirs = given[self._cache_name]
         if self._theirs is None or given.get(self._cache_name) is not self._theirs:
             return self._model.forward(*args, **given)
-        (tokens,) = given["input_ids"].tolist()
-        logits = self._decoder.step(Batch.of(tokens, self._length), [self.cache])
-        self._length += len(tokens)
-        return self._output(logits=logits[None], **{self._cache_name: self._theirs})
+        rows = given["input_ids"].tolist()
+        if self._jobs:
+            for job, tokens in zip(self._jobs, rows, strict=True):
+                job.add(tokens)
+        else:
+            self._padding = _padding_of(given).tolist()
+            texts = (row[count:] for row, count in zip(rows, self._padding, strict=True))
+            self._jobs = [Continuation(text, self._keeps_all) for text in texts]
+            self.serving.enter_context(self._scheduler.serving(self._jobs))
+        self._scheduler.wait(self._has_logits)
+        parts = [job.logits for job in self._jobs]
+        logits = parts[0][None] if len(parts) == 1 else torch.stack(parts)
+        return self._output(logits=logits, **{self._cache_name: self._theirs})
+
+    def _has_logits(self) -> bool:
+        for job in self._jobs:
+            if job.error is not None:
+                raise job.error
+        return all(job.is_paused for job in self._jobs)
 
     def fill_their_cache(self) -> None:
         """Then a caller that gets it back can read it, or go on from it."""
-        if self._theirs is not None:
-            layers = self._decoder.read_cache(self.cache, self._length)
-            for index, pieces in enumerate(layers):
-                if hasattr(layer := self._theirs.layers[index], "conv_states"):
-                    self._fill_recurrent(layer, *pieces)
-                else:
-                    self._theirs.update(*(it[None].to(self._model.dtype) for it in pieces), index)
+        rows = [self._decoder.read_cache(it.sequence.cache, len(it.text)) for it in self._jobs]
+        for index, of_rows in enumerate(zip(*rows, strict=True)):
+            pieces = zip(*of_rows, strict=True)
+            if hasattr(layer := self._theirs.layers[index], "conv_states"):
+                self._fill_recurrent(layer, *map(torch.stack, pieces))
+            else:
+                self._theirs.update(*map(self._stacked, pieces), index)
 
     def _fill_recurrent(self, layer: Any, history: torch.Tensor, *memory: torch.Tensor) -> None:
         # transformers keeps one more input, which no later token reads.
-        inputs = torch.nn.functional.pad(history.T, (1, 0))
-        layer.update_conv_state(inputs[None].to(self._model.dtype))
-        layer.cumulative_length_linear.fill_(self._length)
+        inputs = torch.nn.functional.pad(history.mT, (1, 0))
+        layer.update_conv_state(inputs.to(self._model.dtype))
+        layer.cumulative_length_linear.fill_(self._padding[0] + len(self._jobs[0].text))
         for state in memory:
-            layer.update_recurrent_state(state[None])
+            layer.update_recurrent_state(state)
+
+    def _stacked(self, parts: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """Each sequence's keys or values, with zeros for its padding."""
+        pairs = zip(parts, self._padding, strict=True)
+        padded = [torch.nn.functional.pad(it, (0, 0, count, 0)) for it, count in pairs]
+        return torch.stack(padded).to(self._model.dtype)
 
     def _why_not_served(self, given: dict[str, Any]) -> str | None:
         config = self._model.config
@@ -237,17 +275,37 @@ class _Forward:
             ):
                 return f"the call has {name}"
         ids, theirs = given["input_ids"], given.get(self._cache_name)
-        if len(ids) != 1:
-            return "the call has several sequences"
+        if len(ids) != 1 and not self._decoder.has_pages:
+            return "the call has several sequences, which the fused path batches only on a CPU"
         if type(theirs).__name__ != "DynamicCache" or not given.get("use_cache", True):
             return "the call asks for another kind of cache, or for none"
         if given[self._cache_name].get_seq_length() > 0:
             return "the call goes on from a cache"
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
-        if mask is not None and not mask.all():
-            return "the prompt is padded"
-        if positions is not None and positions.tolist() != [list(range(ids.shape[1]))]:
-            return "the call has position_ids"
         if ids.numel() == 0 or not 0 <= ids.min() <= ids.max() < self._decoder.vocabulary_size:
             return "the prompt is empty, or has a token outside the vocabulary"
-        return None
+        return _why_not_placed(given)
+
+
+def _padding_of(given: dict[str, Any]) -> torch.Tensor:
+    """How many tokens of each prompt are masked."""
+    ids, mask = given["input_ids"], given.get("attention_mask")
+    return ids.new_zeros(len(ids)) if mask is None else (mask == 0).sum(1)
+
+
+def _why_not_placed(given: dict[str, Any]) -> str | None:
+    """Each sequence must start at position 0, after any padding."""
+    ids, mask, positions = (
+        given["input_ids"],
+        given.get("attention_mask"),
+        given.get("position_ids"),
+    )
+    if mask is not None and mask.shape != ids.shape:
+        return "the attention mask has another shape than the prompt"
+    places = torch.arange(ids.shape[1], device=ids.device)
+    expected = places - _padding_of(given)[:, None]
+    is_text = expected >= 0
+    if mask is not None and not (torch.equal(mask != 0, is_text) and is_text[:, -1].all()):
+        return "a prompt is padded elsewhere than on its left"
+    if ((places if positions is None else positions) != expected)[..., is_text].any():
+        return "the call has position_ids"
+    return None

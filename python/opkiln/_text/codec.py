@@ -35,12 +35,12 @@ class Codec:
         tokenizer, source = spec.tokenizer, spec.chat_template
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        self._definition, self._named_tokens = tokenizer.to_str(), spec.named_tokens
+        self.definition, self._named_tokens = tokenizer.to_str(), spec.named_tokens
         self._template = ChatTemplate(source, spec.named_tokens, tokenizer) if source else None
         self._one_message = one_message
         self._markers = self._template.markers if self._template else Markers(tokenizer)
         self._raw = Frame.of_tokenizer(tokenizer)
-        self._texts = TokenTexts(tokenizer, self._markers.silent)
+        self.texts = TokenTexts(tokenizer, self._markers.silent)
         self._encoder = Encoder(tokenizer, self._markers.tokens)
 
         self.has_chat_template = bool(source or one_message)
@@ -76,19 +76,19 @@ class Codec:
         return self._encoder.encode(self._one_message.around(messages[0]["content"]), limit)
 
     def stream(self) -> TextStream:
-        return TextStream(self._texts)
+        return TextStream(self.texts)
 
     def constants(self) -> dict[str, Any]:
         """The constant methods of a .pte. Says on stderr what C++ can't serve."""
         source = self._template and self._template.source
         config = json.dumps({"named_tokens": self._named_tokens, "chat_template": source})
         constants = {
-            methods.TOKENIZER_JSON: pack_tables([zlib.compress(self._definition.encode())]),
+            methods.TOKENIZER_JSON: pack_tables([zlib.compress(self.definition.encode())]),
             methods.TOKENIZER_CONFIG: pack_tables([zlib.compress(config.encode())]),
             methods.RAW_TEMPLATE: self._raw.pack(),
         }
         try:
-            constants[methods.TOKENIZER_TABLES] = tokenizer_tables(self._definition, self._markers)
+            constants[methods.TOKENIZER_TABLES] = tokenizer_tables(self.definition, self._markers)
         except ValueError as error:
             _say(f"opkiln-run will take only ids, as it can't run the tokenizer: {error}")
             return constants

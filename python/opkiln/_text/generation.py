@@ -1,16 +1,13 @@
-"""The loop that makes one answer, for a decoder in PyTorch or in ExecuTorch."""
+"""The settings of one answer, and its result."""
 
 import dataclasses
-import time
-from collections.abc import Callable, Iterator, Sequence
-
-import torch
+from collections.abc import Sequence
 
 from opkiln._base.checks import check_integer, check_number
 from opkiln._base.limits import MAX_CONTEXT
 from opkiln._text.model import TextModel
-from opkiln._text.sampling import Sampler, Sampling, pick_tokens
-from opkiln._text.stop_strings import StopStrings, check_stop_strings
+from opkiln._text.sampling import Sampling
+from opkiln._text.stop_strings import check_stop_strings
 
 
 @dataclasses.dataclass
@@ -72,75 +69,18 @@ class Request:
         presence_penalty: float | None = None,
         frequency_penalty: float | None = None,
     ) -> None:
-        self._model = model
-        self._max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1, MAX_CONTEXT)
-        self._sampling = Sampling(temperature, top_p, top_k, min_p, seed)
+        self.model = model
+        self.max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1, MAX_CONTEXT)
+        self.sampling = Sampling(temperature, top_p, top_k, min_p, seed)
         penalties = {
             "repetition_penalty": repetition_penalty,
             "presence_penalty": presence_penalty,
             "frequency_penalty": frequency_penalty,
         }
         given = {name: check_number(name, it) for name, it in penalties.items() if it is not None}
-        self._penalties = dataclasses.replace(model.penalties, **given)  # type: ignore[arg-type]
-        self._stop_strings = check_stop_strings("stop", () if stop is None else stop)
-        if self._stop_strings and model.codec is None:
+        self.penalties = dataclasses.replace(model.penalties, **given)  # type: ignore[arg-type]
+        self.stop_strings = check_stop_strings("stop", () if stop is None else stop)
+        if self.stop_strings and model.codec is None:
             raise ValueError(f"stop needs a tokenizer, and {model.name} has none")
-        self._stop_strings += [] if ignore_stop or model.codec is None else model.stop_strings
-        self._stop_tokens = frozenset(() if ignore_stop else model.stop_tokens)
-
-    def answer(
-        self, result: Generation, logits_after: Callable[[list[int]], torch.Tensor]
-    ) -> Iterator[str]:
-        """Fills in ``result`` from its prompt, and gives the text as it comes."""
-        stream = self._model.codec.stream() if self._model.codec else _IdStream()
-        stops, pieces = StopStrings(self._stop_strings), []
-        for token in self._tokens(result, logits_after):
-            if piece := stops.push(stream.push(token)):
-                pieces.append(piece)
-                yield piece
-            if stops.is_found:
-                break
-        pieces.append(stops.push(stream.finish(), is_last=True))
-        result.stop_reason = "stop" if stops.is_found else result.stop_reason
-        result.text = "".join(pieces) if self._model.codec else None
-        if pieces[-1]:
-            yield pieces[-1]
-
-    def _tokens(
-        self, result: Generation, logits_after: Callable[[list[int]], torch.Tensor]
-    ) -> Iterator[int]:
-        text = list(result.prompt)
-        sampler = Sampler(self._sampling, self._penalties, text, self._model.stop_tokens)
-        start = time.perf_counter()
-        logits = logits_after(text)
-        ((token, draws),) = pick_tokens([sampler], logits)
-        sampler.accept(token, draws)
-        result.prefill_seconds = time.perf_counter() - start
-        while token not in self._stop_tokens:
-            result.tokens.append(token)
-            text.append(token)
-            yield token
-            if len(result.tokens) == self._max_new_tokens:
-                return
-            if len(text) == self._model.decoder.context:
-                result.stop_reason = "context"
-                return
-            start = time.perf_counter()
-            ((token, draws),) = pick_tokens([sampler], logits_after(text))
-            sampler.accept(token, draws)
-            result.decode_seconds += time.perf_counter() - start
-            result.decode_steps += 1
-        result.stop_reason = "stop"
-
-
-class _IdStream:
-    """For a model with no tokenizer: its ids, as in "1,2,3"."""
-
-    _separator = ""
-
-    def push(self, token: int) -> str:
-        piece, self._separator = f"{self._separator}{token}", ","
-        return piece
-
-    def finish(self) -> str:
-        return ""
+        self.stop_strings += [] if ignore_stop or model.codec is None else model.stop_strings
+        self.stop_tokens = frozenset(() if ignore_stop else model.stop_tokens)

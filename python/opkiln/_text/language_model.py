@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import os
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,12 +12,16 @@ import torch
 
 from opkiln._base.checks import check_device, check_integer
 from opkiln._base.files import PathLike
-from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
+from opkiln._base.limits import EXPORT_CONTEXT, MAX_CACHE_TOKENS, MAX_CONTEXT, MAX_SEQUENCES
 from opkiln._models.caches import Pool
+from opkiln._text.answer import Answer, StreamedAnswer
+from opkiln._text.capacity import usual_cache_tokens, usual_sequences
 from opkiln._text.export import export_text_model
 from opkiln._text.generation import Generation, Request
+from opkiln._text.jobs import Scoring
 from opkiln._text.model import TextModel
 from opkiln._text.program import open_program
+from opkiln._text.scheduler import Scheduler
 from opkiln._text.sources import open_checkpoint, open_transformers_model
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
@@ -28,7 +31,7 @@ class LanguageModel:
     """A language model that answers prompts and conversations.
 
     Calls hold no state: each passes its whole conversation, and the model computes only what
-    follows the part that is in its cache. Threads may share one, and then take turns.
+    follows the part that is in its cache. Threads may share one, and their calls are batched.
 
     Args:
         source: a hub id, a folder, a GGUF file, a .pte or a transformers model, which is not
@@ -40,6 +43,10 @@ class LanguageModel:
             quantized weights, and is not rounded.
         mmap: for a .pte, as in :func:`load_program`: it loads sooner, but overwriting the file in
             place then makes each call fail, or kills the process.
+        max_sequences: the most answers in a batch; others wait. By default 64, or 4 where they
+            only take turns: on a GPU, or off the fused path.
+        cache_tokens: the most tokens that all answers hold in the cache, which also limits the
+            context. By default, what a quarter of the memory holds, and at least one context.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
             Of a quantized one, they change only the layers that it left in float.
 
@@ -58,21 +65,30 @@ class LanguageModel:
         tokenizer: Any = None,
         adapter: PathLike | None = None,
         mmap: bool = False,
+        max_sequences: int | None = None,
+        cache_tokens: int | None = None,
         **scheme: Any,
     ) -> None:
         if context is not None:
             check_integer("context", context, 2, MAX_CONTEXT)
+        if max_sequences is not None:
+            check_integer("max_sequences", max_sequences, 1, MAX_SEQUENCES)
+        if cache_tokens is not None:
+            check_integer("cache_tokens", cache_tokens, context or 2, MAX_CACHE_TOKENS)
         if mmap and not is_program(source):
             raise ValueError("mmap is for a .pte; other weights are repacked as they load")
         start = time.perf_counter()
         self._model = _open(source, device, context, tokenizer, adapter, mmap, scheme)
         self._load_seconds = time.perf_counter() - start
-        self._pool = Pool(self._model.decoder)
-        self._stepping = threading.Lock()
-        self._turn = threading.RLock()  # For a whole call, so that threads need only one cache.
-        self.context = self._model.decoder.context
-        self.vocabulary_size = self._model.decoder.vocabulary_size
-        self.why_not_fused = self._model.decoder.why_not_fused
+        decoder = self._model.decoder
+        self.context = decoder.context = min(decoder.context, cache_tokens or MAX_CONTEXT)
+        self._scheduler = Scheduler(
+            Pool(decoder, cache_tokens or usual_cache_tokens(decoder)),
+            max_sequences or usual_sequences(decoder),
+            decoder.max_tokens,
+        )
+        self.vocabulary_size = decoder.vocabulary_size
+        self.why_not_fused = decoder.why_not_fused
         self.report = self._model.report
         self.has_tokenizer = self._model.codec is not None
         self.has_chat_template = bool(self._model.codec and self._model.codec.has_chat_template)
@@ -114,10 +130,12 @@ class LanguageModel:
             *(seed, stop, ignore_stop, presence_penalty, frequency_penalty),
         )
         result = self._begin(prompt)
-        with self._turn, contextlib.closing(self._answer(request, result)) as pieces:
+        if on_text is None:
+            self._scheduler.run([Answer(request, result)])
+            return result
+        with contextlib.closing(self._pieces(StreamedAnswer(request, result))) as pieces:
             for piece in pieces:
-                if on_text is not None:
-                    on_text(piece)
+                on_text(piece)
         return result
 
     def stream(self, prompt: Prompt, *args: Any, **settings: Any) -> Iterator[str]:
@@ -125,16 +143,22 @@ class LanguageModel:
 
         A model with no tokenizer gives its ids, as in ``"1,2,3"``.
         """
-        return self._answer(Request(self._model, *args, **settings), self._begin(prompt))
+        request = Request(self._model, *args, **settings)
+        return self._pieces(StreamedAnswer(request, self._begin(prompt)))
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *args: Any, **settings: Any
     ) -> list[Generation]:
-        """:meth:`generate` for each prompt in turn. A bad one is refused before any is answered."""
+        """:meth:`generate` for each prompt, in a batch. A bad one is refused before any begins.
+
+        The settings, a seed included, are those of each answer.
+        """
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list of prompts, got one string")
-        encoded = [self._begin(prompt).prompt for prompt in prompts]
-        return [self.generate(ids, *args, **settings) for ids in encoded]
+        request = Request(self._model, *args, **settings)
+        answers = [Answer(request, self._begin(prompt)) for prompt in prompts]
+        self._scheduler.run(answers)
+        return [answer.result for answer in answers]
 
     def encode(self, prompt: Prompt, raw: bool = False, special: bool = False) -> list[int]:
         """The ids that :meth:`generate` gives the model for a prompt.
@@ -171,12 +195,8 @@ class LanguageModel:
             raise ValueError(
                 f"ids has {len(tokens)} tokens, but must have from 1 to the context, {self.context}"
             )
-        with self._turn, self._stepping:
-            sequence = self._pool.open(tokens, len(tokens))
-            try:
-                return self._pool.logits_after(sequence, tokens, len(tokens))
-            finally:
-                self._pool.close(sequence)
+        self._scheduler.run([job := Scoring(tokens)])
+        return job.logits()
 
     def export(self, path: PathLike, device: str = "cpu") -> None:
         """Writes a .pte that also holds the tokenizer, chat template, stops and penalties."""
@@ -186,27 +206,19 @@ class LanguageModel:
 
     def _begin(self, prompt: Prompt) -> Generation:
         ids = self.encode(prompt)
-        if not ids:
-            raise ValueError("the prompt is empty")
-        if len(ids) >= self.context:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, but the context limit is {self.context}, "
-                "which must also hold the answer"
-            )
+        self._model.check_prompt(ids)
         return Generation(ids, load_seconds=self._load_seconds)
 
-    def _answer(self, request: Request, result: Generation) -> Generator[str, None, None]:
-        def logits_after(text: list[int]) -> torch.Tensor:
-            with self._stepping:
-                return self._pool.logits_after(sequence, text)
-
-        with self._stepping:
-            sequence = self._pool.open(result.prompt)
-        try:
-            result.cached_tokens = sequence.cached_tokens
-            yield from request.answer(result, logits_after)
-        finally:
-            self._pool.close(sequence)
+    def _pieces(self, answer: StreamedAnswer) -> Generator[str, None, None]:
+        with self._scheduler.serving([answer]):
+            while True:
+                self._scheduler.wait(answer.has_news)
+                if answer.taken == len(answer.pieces):
+                    break
+                answer.taken += 1
+                yield answer.pieces[answer.taken - 1]
+        if answer.error is not None:
+            raise answer.error
 
     def _check_ids(self, name: str, ids: list[Any]) -> list[int]:
         ids = [token.tolist() if hasattr(token, "tolist") else token for token in ids]
@@ -221,6 +233,11 @@ class LanguageModel:
 
 
 LanguageModel.__module__ = "opkiln"
+
+
+def parts_of(model: LanguageModel) -> tuple[TextModel, Scheduler]:
+    """For the server and the benchmarks, which make jobs of their own."""
+    return model._model, model._scheduler
 
 
 def is_program(source: Any) -> bool:

@@ -20,3 +20,12 @@ class TextModel:
     penalties: Penalties
     sources: Sequence[Path] = ()  # The checkpoint and adapters, which an export must spare.
     report: Report | None = None
+
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        if not ids:
+            raise ValueError("the prompt is empty")
+        if len(ids) >= self.decoder.context:
+            raise ValueError(
+                f"the prompt has {len(ids)} tokens, but the context limit is "
+                f"{self.decoder.context}, which must also hold the answer"
+            )

@@ -38,11 +38,15 @@ class TokenTexts(dict[int, bytes]):
         self[token] = text = self._decode(token) if 0 <= token < self.count else b""
         return text
 
+    def name_of(self, token: int) -> str:
+        """Its spelling in the vocabulary, which even a silent one has."""
+        return self._tokenizer.id_to_token(token) or ""
+
     def _decode(self, token: int) -> bytes:
         if self._steps is None:  # Such as WordPiece, which puts a space before all but the first.
             once, twice = (self._tokenizer.decode([token] * n, False) for n in (1, 2))
             return str(twice[len(once) :]).encode()
-        spelling = self._tokenizer.id_to_token(token) or ""
+        spelling = self.name_of(token)
         text = functools.reduce(lambda text, step: step(text), self._steps, spelling.encode())
         # An added token is spelled as it reads, even if each of its letters can stand for a byte.
         is_word = token in self._added and len(spelling) > 1

@@ -14,14 +14,8 @@ from opkiln._cli.flags._common import (
 MODEL_HELP = "a Hugging Face id, a folder or a GGUF file; or a .pte, for ExecuTorch"
 
 
-def add_answer_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--system", metavar="TEXT", help="a system prompt")
-    add("-n", "--max-new-tokens", type=count_up_to(MAX_CONTEXT), default=256, help="default: 256")
-    add("--stop", action="append", metavar="TEXT", help="end the answer at this; may be repeated")
-    add("--ignore-stop", action="store_true", help="go on past the model's stop tokens")
-    add("--json", action="store_true", help="print each answer as a JSON object, with timings")
-    add(
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--context",
         type=count_up_to(MAX_CONTEXT, least=2),
         help="the most tokens of prompt and answer together (default: the model's limit)",
@@ -29,6 +23,16 @@ def add_answer_options(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     add_adapter_option(parser)
     add_threads_option(parser)
+
+
+def add_answer_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("-n", "--max-new-tokens", type=count_up_to(MAX_CONTEXT), default=256, help="default: 256")
+    add("--stop", action="append", metavar="TEXT", help="end the answer at this; may be repeated")
+    add("--ignore-stop", action="store_true", help="go on past the model's stop tokens")
+    add("--json", action="store_true", help="print each answer as a JSON object, with timings")
+    add_model_options(parser)
 
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, help="default: 0, the likeliest token; with the next three, 1")

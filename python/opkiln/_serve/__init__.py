@@ -1,0 +1,1 @@
+"""``opkiln serve``: a language model behind OpenAI's API."""
