@@ -23,10 +23,17 @@ VOCABULARY = ["<s>", "</s>", "Ġ", "Ċ", *"abcdefghijklmnopqrstuvwxyz", "ab", ".
 TOKENS = [(7 * at * at + 3 * at + 1) % 31 for at in range(24)]
 CONTEXT = 256
 SIZES = {
-    "vocab_size": len(VOCABULARY), "hidden_size": 32, "intermediate_size": 32,
-    "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
-    "max_position_embeddings": CONTEXT, "tie_word_embeddings": True,
-    "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1,
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": CONTEXT,
+    "tie_word_embeddings": True,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
 }
 
 WINDOW, FULL = "sliding_attention", "full_attention"
@@ -38,44 +45,75 @@ GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5}
 # A file's name, with transformers' model type and its settings.
 MODELS: dict[str, dict[str, Any]] = {
     "gemma3": {
-        "model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 5,
-        "head_dim": 16, "query_pre_attn_scalar": 16, "final_logit_softcapping": 3.0,
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 6,
+        "sliding_window": 5,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "final_logit_softcapping": 3.0,
         "rope_parameters": {
             WINDOW: {"rope_type": "default", "rope_theta": 50.0},
             FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
         },
     },
     "gemma4": {
-        "model_type": "gemma4_text", "num_hidden_layers": 4, "layer_types": [WINDOW, FULL] * 2,
-        "vocab_size_per_layer_input": len(VOCABULARY), "hidden_size_per_layer_input": 32,
-        "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0,
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": [WINDOW, FULL] * 2,
+        "vocab_size_per_layer_input": len(VOCABULARY),
+        "hidden_size_per_layer_input": 32,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 3.0,
         **GEMMA4,
     },
     "gemma4_31b": {
-        "model_type": "gemma4_text", "layer_types": [WINDOW, FULL], "attention_k_eq_v": True,
-        "num_key_value_heads": 2, "num_global_key_value_heads": 1,
-        "hidden_size_per_layer_input": 0, **GEMMA4,
+        "model_type": "gemma4_text",
+        "layer_types": [WINDOW, FULL],
+        "attention_k_eq_v": True,
+        "num_key_value_heads": 2,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 0,
+        **GEMMA4,
     },
     "gpt_oss": {
-        "model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16,
-        "sliding_window": 5, "intermediate_size": 64, "tie_word_embeddings": False,
+        "model_type": "gpt_oss",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 5,
+        "intermediate_size": 64,
+        "tie_word_embeddings": False,
         "max_position_embeddings": 131072,
     },
     "granitemoe": {
-        "model_type": "granitemoe", "num_local_experts": 3, "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.5, "attention_multiplier": 0.4, "logits_scaling": 8.0,
+        "model_type": "granitemoe",
+        "num_local_experts": 3,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.5,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 8.0,
     },
     "mixtral": {"model_type": "mixtral", "num_local_experts": 3},
     "qwen3moe": {
-        "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16,
-        "moe_intermediate_size": 32, "norm_topk_prob": True,
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
     },
     "granite": {
-        "model_type": "granite", "embedding_multiplier": 12.0, "residual_multiplier": 0.5,
-        "attention_multiplier": 0.4, "logits_scaling": 8.0,
+        "model_type": "granite",
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.5,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 8.0,
     },
     "mistral3": {
-        "model_type": "ministral3", "head_dim": 16, "tie_word_embeddings": False,
+        "model_type": "ministral3",
+        "head_dim": 16,
+        "tie_word_embeddings": False,
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8},
     },
     "phi3": {
@@ -120,14 +158,17 @@ def convert(model: Any, path: Path) -> None:
         words = {"model": {"vocab": dict.fromkeys(VOCABULARY)}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(words))
         kind = conversion.get_model_class(type(model).__name__)
-        converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, path, model_name=path.stem)
+        converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, path, model_name="tiny")
         converter = getattr(converter, "impl", converter)
         converter.set_vocab = lambda: set_vocabulary(converter)
         converter.write()
 
 
 def run(path: Path) -> torch.Tensor:
-    model = llama_cpp.Llama(str(path), n_ctx=CONTEXT, n_threads=1, logits_all=True, verbose=False)
+    own = {"yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}  # The file's, and not the wrapper's.
+    model = llama_cpp.Llama(
+        str(path), **own, n_ctx=CONTEXT, n_threads=1, logits_all=True, verbose=False
+    )
     model.eval(TOKENS)
     return torch.tensor(model.scores[: len(TOKENS)])
 

@@ -8,6 +8,7 @@ from opkiln._base.process import is_the_command as _is_the_command
 from opkiln._version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
+    from opkiln import families as families
     from opkiln import passes as passes
     from opkiln import testing as testing
     from opkiln import vision as vision
@@ -17,7 +18,7 @@ if _typing.TYPE_CHECKING:
 def _import_public_names() -> None:
     module = _importlib.import_module("opkiln._public")
     public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    for name in ("passes", "testing", "vision"):
+    for name in ("families", "passes", "testing", "vision"):
         public[name] = _importlib.import_module(f"opkiln.{name}")
     globals().update(public, __all__=["__version__", *sorted(public)])
 

@@ -36,6 +36,17 @@ TEST(Swiglu, MatchesTheReference) {
   }
 }
 
+TEST(SoftCap, MatchesTheReference) {
+  for (int seed = 0; seed < 10; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const double limit = seed % 2 == 0 ? 4000 : 40;
+    const Tensor x =
+        Tensor::uniform(DType::kFloat32, {seed, between(random, 1, 3000)}, -limit, limit, random);
+    expect_kernels_match_reference("opkiln::_soft_cap", {{"x", x}, {"cap", 30.0}}, 2e-5);
+  }
+}
+
 TEST(DenseLinear, MatchesTheReference) {
   for (int seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));

@@ -36,6 +36,8 @@ GRANITE = {
     "logits_scaling": 8,
 }
 SMALL_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 2.0} | ONE_WINDOW
+MINISTRAL3_ROPE = YARN | {"original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.3}
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -43,6 +45,28 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 48, "rope_parameters": YARN, "max_position_embeddings": 2048}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 32, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+        | ONE_WINDOW,
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": ONE_WINDOW["layer_types"] * 2}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"vocab_size_per_layer_input": 203, "hidden_size_per_layer_input": 32},
+    ),
+    "gemma4_12b": (
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 32, "rope_parameters": MINISTRAL3_ROPE, "max_position_embeddings": 2048}
+        | SMALL_IDS,
+    ),
+    "phi4_mini": ("phi3", {"partial_rotary_factor": 0.75} | SMALL_IDS),
     "granite": ("granite", GRANITE),
     "ministral": ("ministral", {"head_dim": 32} | ONE_WINDOW),
     "phi4": ("phi3", {"sliding_window": 40} | SMALL_IDS),
@@ -66,12 +90,20 @@ LFM2 = {
     "block_auto_adjust_ff_dim": False,
 }
 RECURRENT = {"qwen3_5": ("qwen3_5_text", QWEN3_5), "lfm2": ("lfm2", LFM2)}
+# They need ops, or forms of attention, that have no CUDA kernel.
+CPU_ONLY = ("gemma2", "gemma4", "gemma4_12b", "ministral3", "phi4_mini")
 
 
 def tiny_model(family="llama3", **changes):
     kind, settings = (FAMILIES | RECURRENT).get(family, (family, {}))
     sizes = {"vocab_size": 203, "hidden_size": 128, "intermediate_size": 160}
-    return checkpoint_support.tiny_model(kind, **copy.deepcopy(sizes | settings | changes))
+    model = checkpoint_support.tiny_model(kind, **copy.deepcopy(sizes | settings | changes))
+    for name, tensor in model.state_dict().items() if "gemma4" in kind else ():
+        if name.endswith("layer_scalar"):
+            tensor.uniform_(0.3, 1.2)
+        if name.endswith("k_norm.weight"):  # These stand in for the scale of the scores.
+            tensor *= 0.25
+    return model
 
 
 def dequantized_twin(original, quantized):

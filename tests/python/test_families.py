@@ -7,6 +7,7 @@ import pytest
 import torch
 from checkpoint_support import DATA, TOKENS
 from model_support import (
+    CPU_ONLY,
     FAMILIES,
     decoder_of,
     dequantized_twin,
@@ -41,8 +42,11 @@ def calls_of(decoder, name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers_through_prefill_and_decode(family, device):
     model, twin = with_twin(tiny_model(family))
+    if family in CPU_ONLY and model.to(device).device.type == "cuda":
+        assert "CUDA" in decoder_of(model).why_not_fused.upper()
+        return
     decoder = fused(model.to(device))
-    assert len(calls_of(decoder, "linear")) == 2 * 4 + 1
+    assert len(calls_of(decoder, "linear")) == (4 * 6 + 2 if family == "gemma4" else 2 * 4 + 1)
     assert worst_error(decoder, twin) < 3e-3  # The cache is float16.
     assert worst_error(decoder, twin, prompt=1, steps=3) < 3e-3
     with pytest.raises(ValueError, match="don't fit the context of 334"):
@@ -52,7 +56,7 @@ def test_logits_match_transformers_through_prefill_and_decode(family, device):
 @needs_executorch
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_exported_program_matches_transformers(family, tmp_path):
-    layer = "qkv_proj" if family == "phi4" else "v_proj"
+    layer = "qkv_proj" if "phi4" in family else "v_proj"
     model, twin = with_twin(tiny_model(family), rules={f"layers.0.self_attn.{layer}": {"bits": 6}})
     assert worst_error(exported(model, tmp_path), twin) < 3e-3
 
@@ -168,10 +172,11 @@ def test_an_imported_model_runs_fused_in_the_runner(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", ["llama3", "gemma3"])
+@pytest.mark.parametrize("family", ["llama3", "gemma3", "gemma4"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_cast_model_stays_close(family, dtype, device):
     model, twin = with_twin(tiny_model(family))
+    device = "cpu" if family in CPU_ONLY else device
     assert worst_error(fused(model.to(device, dtype)), twin) < 16 * torch.finfo(dtype).eps
 
 

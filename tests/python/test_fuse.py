@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from model_support import FAMILIES, tiny_model, with_twin
+from model_support import CPU_ONLY, FAMILIES, tiny_model, with_twin
 from text_support import trained_tokenizer
 
 import opkiln
@@ -44,6 +44,7 @@ def cache_of(result):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_and_the_returned_cache_are_those_of_before(family, device):
+    device = "cpu" if family in CPU_ONLY else device
     model, plain = pair(family, device)
     prompt = PROMPT.to(device)
     found, expected = (
@@ -53,6 +54,8 @@ def test_the_logits_and_the_returned_cache_are_those_of_before(family, device):
     assert torch.equal(found.sequences, expected.sequences)
     assert relative_error(torch.cat(found.logits), torch.cat(expected.logits)) < 3e-3
     for ours, theirs in zip(cache_of(found).layers, cache_of(expected).layers, strict=True):
+        if ours.keys is theirs.keys is None:  # It reads another layer's.
+            continue
         assert relative_error(ours.keys, theirs.keys) < 3e-3
         assert relative_error(ours.values, theirs.values) < 3e-3
     assert torch.equal(model(prompt).logits, plain(prompt).logits)

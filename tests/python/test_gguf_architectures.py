@@ -1,15 +1,52 @@
 """Files from llama.cpp's converter, with its logits. tools/convert_test_ggufs.py wrote them."""
 
+import gguf
 import pytest
 import torch
-from checkpoint_support import DATA, rewrite_gguf
+from checkpoint_support import DATA, rewrite_gguf, weights_of
+from safetensors.torch import load_file
 
 import opkiln
 from opkiln._bench.random_gguf import GgufShape
 from opkiln._checkpoints.formats.gguf_file import read_file
 from opkiln._models.shapes import random_model
+from support import relative_error
 
 FILES = {path.stem: path for path in sorted((DATA / "converted").glob("*.gguf"))}
+
+
+@torch.no_grad()
+def logits_of(path, tokens):
+    model = opkiln.load_model(path, dtype=torch.float32, activations="float")
+    return model(tokens[None]).logits[0]
+
+
+def to_float(tensors):
+    for name, (data, kind) in tensors.items():
+        if kind.name == "Q8_0":
+            tensors[name] = (gguf.dequantize(data, kind), gguf.GGMLQuantizationType.F32)
+
+
+def to_8_bits(tensors):
+    for name, (data, kind) in tensors.items():
+        if kind.name == "F16" and data.shape[-1] % 32 == 0:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            tensors[name] = (gguf.quantize(data.astype("float32"), kind), kind)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_logits_are_those_of_llama_cpp(name, tmp_path):
+    record = load_file(f"{FILES[name]}.expected")
+    tokens = record["tokens"]
+    # llama.cpp rounds its activations and its cache to float16.
+    assert relative_error(logits_of(FILES[name], tokens), record["logits"]) < 0.004
+    packed = rewrite_gguf(FILES[name], tmp_path / "a.gguf", change=to_8_bits)
+    expected = logits_of(rewrite_gguf(packed, tmp_path / "b.gguf", change=to_float), tokens)
+    model = opkiln.load_model(packed)
+    assert weights_of(model)
+    opkiln.save_model(model, tmp_path / "folder")
+    for source in (packed, tmp_path / "folder"):
+        assert relative_error(logits_of(source, tokens), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", FILES)

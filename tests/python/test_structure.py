@@ -18,7 +18,7 @@ LAYERS = [
     {"_ops", "_quality"},
     {"_graph", "_kit", "_quant", "vision"},
     {"_checkpoints", "_executorch", "_models", "_modules", "_quantize"},
-    {"_testing", "_text", "passes"},
+    {"_testing", "_text", "families", "passes"},
     {"_quantizing"},
     {"_integrations", "testing"},
     {"_public"},

@@ -88,7 +88,7 @@ def open_model(source: str, scheme: dict[str, Any]) -> Any:
     """The output layer gets the others' width, as in the peers. A quantized model is kept."""
     if source in SHAPES and not Path(source).exists():
         return shapes.random_model(shapes.named_config(source), **scheme)
-    contents = open_contents(source, scheme.get("activations"))
+    contents = open_contents(source, scheme.get("activations"), text_only=True)
     policy = None if contents.layers else Policy.of(**scheme, rules={"*": {}})
     return build_model(contents, torch.float32, policy)[0]
 

@@ -7,8 +7,10 @@ import torch
 
 from opkiln._base import checks
 from opkiln._base.files import PathLike
+from opkiln._base.towers import say_text_only
 from opkiln._checkpoints.contents import Contents, Packed
 from opkiln._checkpoints.source import locate, open_adapter, read_contents
+from opkiln._checkpoints.text_only import has_tower, keep_text_model
 from opkiln._quant.model import Report
 from opkiln._quant.rules import Policy, policy_for
 
@@ -39,17 +41,24 @@ def load_model(
 
 
 def open_contents(
-    path_or_hub_id: PathLike, activations: str | None = None, adapter: PathLike | None = None
+    path_or_hub_id: PathLike,
+    activations: str | None = None,
+    adapter: PathLike | None = None,
+    text_only: bool = False,
 ) -> Contents:
+    """With ``text_only``, a vision or audio tower is left out, and is never read."""
     if activations is not None:
         checks.check_activations(activations)
     path = locate(path_or_hub_id)
     given = [] if adapter is None else [open_adapter(adapter)]
-    contents = read_contents(path, replaces_activations=activations is not None)
+    contents = read_contents(path, activations is not None, text_only)
     # The one beside the weights may be named too, and counts once.
     own = [it for it in contents.adapters if not any(map(it.is_same, given))]
     contents.adapters = own + given
     contents.source = path.absolute()
+    if text_only and has_tower(contents.config):
+        say_text_only(path_or_hub_id)
+        keep_text_model(contents)
     if activations is not None:
         contents.layers = {
             name: layer._replace(activations=activations) if isinstance(layer, Packed) else layer
@@ -59,11 +68,14 @@ def open_contents(
 
 
 def open_to_quantize(
-    path_or_hub_id: PathLike, scheme: Mapping[str, Any], adapter: PathLike | None = None
+    path_or_hub_id: PathLike,
+    scheme: Mapping[str, Any],
+    adapter: PathLike | None = None,
+    text_only: bool = False,
 ) -> tuple[Contents, Policy | None]:
     """The arguments of :func:`build_model` for a ``scheme``, the arguments of ``quantize_``."""
     Policy.of(**scheme)  # A bad one shows before the long work.
-    contents = open_contents(path_or_hub_id, scheme.get("activations"), adapter)
+    contents = open_contents(path_or_hub_id, scheme.get("activations"), adapter, text_only)
     return contents, policy_for(scheme, is_quantized=bool(contents.layers))
 
 

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from opkiln._checkpoints.config import make_empty_model
 from opkiln._checkpoints.contents import Contents, Layer, Stored
-from opkiln._checkpoints.settings import CheckpointError
+from opkiln._checkpoints.settings import CheckpointError, Settings
 from opkiln._quant.convert import is_conv1d
 from opkiln._quant.expert_linear import ExpertLinear
 from opkiln._quant.experts import open_experts
@@ -25,13 +25,20 @@ def never_saved(model: Any) -> Iterable[str]:
     return model._keys_to_ignore_on_save or ()
 
 
+def depths_in(config: Settings) -> Iterator[tuple[str, int]]:
+    """Each count of layers, with its key. Even an empty model takes time for each layer."""
+    for settings in (config, config.section("text_config")):
+        for key in ("num_hidden_layers", "n_layer", "num_layers"):
+            if isinstance(depth := settings.raw(key), int):
+                yield key, depth
+
+
 class Skeleton:
     def __init__(self, contents: Contents) -> None:
         count = len(contents.layers) + len(contents.dense)
-        for settings in (contents.config, contents.config.section("text_config")):
-            for key in ("num_hidden_layers", "n_layer", "num_layers"):
-                if isinstance(depth := settings.raw(key), int) and depth > max(count, 256):
-                    raise settings.error(f"{key} is {depth}, but there are only {count} tensors")
+        for key, depth in depths_in(contents.config):
+            if depth > max(count, 256):
+                raise contents.config.error(f"{key} is {depth}, but there are only {count} tensors")
         self._contents = contents
         self.model = make_empty_model(contents.config)
         open_experts(self.model)

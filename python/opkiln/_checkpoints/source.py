@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from opkiln._base.files import PathLike
+from opkiln._base.towers import is_in_tower
 from opkiln._checkpoints import names
 from opkiln._checkpoints.contents import Adapter, Contents
 from opkiln._checkpoints.formats import (
@@ -23,6 +24,7 @@ from opkiln._checkpoints.formats.peft_lora import read_adapter
 from opkiln._checkpoints.settings import CheckpointError, Settings, find_file
 from opkiln._checkpoints.shards import Shards
 from opkiln._checkpoints.snapshot import Snapshot, read_folder
+from opkiln._checkpoints.text_only import has_tower
 
 _IMPORTERS = {
     native.METHOD: native.read_layers,
@@ -121,7 +123,15 @@ def _download(name: str, wanted: list[str], kind: str = "model") -> Path:
     return Path(folder)
 
 
-def read_contents(path: Path, replaces_activations: bool) -> Contents:
+def read_config(folder: Path) -> Settings:
+    return read_folder(folder, _config_in)
+
+
+def _config_in(folder: Snapshot) -> Settings:
+    return (folder.find(names.CONFIG) or folder.open(names.CONFIG)).settings()
+
+
+def read_contents(path: Path, replaces_activations: bool, text_only: bool = False) -> Contents:
     """If the caller ``replaces_activations``, the checkpoint's way to round them doesn't count."""
     if not path.is_dir():
         from opkiln._checkpoints.formats import gguf_model
@@ -129,6 +139,8 @@ def read_contents(path: Path, replaces_activations: bool) -> Contents:
         return gguf_model.read_contents(path)
 
     contents, shards, method, settings = read_folder(path, _open_files)
+    if text_only and has_tower(contents.config):
+        shards.tensors = {key: it for key, it in shards.tensors.items() if not is_in_tower(key)}
     if method in _ACTIVATION_CHECKS and not replaces_activations:
         _ACTIVATION_CHECKS[method](shards, settings)
     if method is not None:
@@ -141,7 +153,7 @@ def read_contents(path: Path, replaces_activations: bool) -> Contents:
 
 def _open_files(folder: Snapshot) -> tuple[Contents, Shards, str | None, Settings]:
     """All but the tensors, whose files stay open. This is quick, so a save seldom meets it."""
-    config = (folder.find(names.CONFIG) or folder.open(names.CONFIG)).settings()
+    config = _config_in(folder)
     method, settings = _scheme(config, folder)
     if method == native.METHOD:
         native.check_version(settings)  # First, since a newer version may have other files.

@@ -36,7 +36,7 @@ def open_language_model(options: argparse.Namespace, **limits: Any) -> LanguageM
     )
     if model.report is not None:
         print(model.report.summary(), file=sys.stderr)
-    if model.why_not_fused is not None:
+    if model.why_not_fused is not None and is_program(options.model):  # Others have warned.
         print(f"opkiln: {model.why_not_fused}", file=sys.stderr)
     return model
 

@@ -8,6 +8,8 @@ from opkiln._checkpoints.destination import check_spares_sources
 from opkiln._checkpoints.source import locate_inputs
 from opkiln._cli._text import open_language_model
 from opkiln._ops import native
+from opkiln._text.language_model import is_program
+from opkiln._text.preview import preview
 
 
 def run(options: argparse.Namespace) -> None:
@@ -17,6 +19,8 @@ def run(options: argparse.Namespace) -> None:
         check_not_input(options.output, [text], "the calibration text")
     if Path(options.model).expanduser().exists():  # The export itself checks a hub id's files.
         check_spares_sources(options.output, locate_inputs(options.model, options.adapter))
+    if not is_program(options.model):
+        preview(options.model, exports=True)
     model = open_language_model(options)
     if not model.has_tokenizer:
         print(

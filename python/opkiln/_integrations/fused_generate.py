@@ -268,11 +268,9 @@ class _Forward:
             for name in ("output_attentions", "output_hidden_states")
         }
         for name, value in (settings | given).items():
-            if (
-                name not in (*_SERVED, self._cache_name)
-                and value is not None
-                and value is not False
-            ):
+            # A model with a tower is given an empty dict of images and sounds.
+            is_unset = value is None or value is False or (isinstance(value, dict) and not value)
+            if name not in (*_SERVED, self._cache_name) and not is_unset:
                 return f"the call has {name}"
         ids, theirs = given["input_ids"], given.get(self._cache_name)
         if len(ids) != 1 and not self._decoder.has_pages:

@@ -30,10 +30,18 @@ def why_not_causal(model: Any) -> str | None:
     return None
 
 
-def build_decoder(model: Any, context: int | None = None) -> Decoder:
-    """A decoder that shares the model's weights. It may change the model's other parts."""
+def check_causal(model: Any) -> None:
     if reason := why_not_causal(model):
         raise ValueError(f"can't generate with {type(model).__name__}: {reason}")
+
+
+def not_fused_sentence(model: Any, reason: NotFusable) -> str:
+    return f"{type(model).__name__} is not fused: {reason}."
+
+
+def build_decoder(model: Any, context: int | None = None) -> Decoder:
+    """A decoder that shares the model's weights. It may change the model's other parts."""
+    check_causal(model)
     limit = context_limit(model)
     context = limit if context is None else check_integer("context", context, 2, limit)
     for module in filter(drops_values, model.modules()):
@@ -41,6 +49,8 @@ def build_decoder(model: Any, context: int | None = None) -> Decoder:
     try:
         return fuse(spec_of(model), context)
     except NotFusable as reason:
-        from opkiln._models.generic import GenericDecoder  # Importing transformers takes seconds.
+        sentence = not_fused_sentence(model, reason)
+    from opkiln._models import generic, stateful  # Importing transformers takes seconds.
 
-        return GenericDecoder(model, context, f"{type(model).__name__} is not fused: {reason}.")
+    kind = generic.GenericDecoder if generic.has_plain_cache(model) else stateful.StatefulDecoder
+    return kind(model, context, sentence)

@@ -9,7 +9,7 @@ import math
 import torch
 
 from opkiln._models.projections import Projection
-from opkiln._models.spec import Attention, Norm, Spec
+from opkiln._models.spec import Attention, Norm, NotFusable, Spec
 
 # A row's length is the root mean square of its products with normal vectors, which any kind of
 # layer can give. The chance that sixteen of them fall short by the spare factor of 8 is 1e-12.
@@ -19,8 +19,10 @@ _MOST_EXPONENT = 50
 
 
 def cache_scales(
-    attention: Attention, qkv: Projection, norm: Norm, spec: Spec
+    attention: Attention, qkv: Projection, norm: Norm | None, spec: Spec
 ) -> tuple[float, float, float]:
+    if norm is None:
+        raise NotFusable("no norm comes before its attention, so its keys may not fit float16")
     width = len(norm.weight)
     probes = torch.randn(
         _PROBES + 1, width, generator=torch.Generator().manual_seed(0), device="cpu"

@@ -10,7 +10,8 @@ from opkiln._graph.executor import Executor, Run, as_cuda_graph
 from opkiln._graph.graph import Graph, Value
 from opkiln._graph.recorder import record
 from opkiln._models.blocks import Transformer
-from opkiln._models.decoder import Cache, Decoder
+from opkiln._models.decoder import Batch, Cache, Decoder
+from opkiln._models.long_rope import RopeSwitch
 from opkiln._models.mixers.attention import SelfAttention
 from opkiln._models.mixers.base import PAGE, Room, Step
 from opkiln._models.spec import NotFusable, Spec
@@ -35,6 +36,8 @@ class FusedDecoder(Decoder):
         self.device = spec.device
         self._lock = threading.Lock()
         self._stream: Any = None
+        self._switch = RopeSwitch(spec)
+        self.rope_switch = self._switch.length
         # These tensors outlive the caller's modes.
         with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
             self.transformer = Transformer(spec, narrows)
@@ -57,6 +60,14 @@ class FusedDecoder(Decoder):
     def graph(self) -> Graph:
         return self._executor.graph
 
+    def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
+        if self.rope_switch is None:
+            return self._step(batch, caches)
+        return self._switch.step(batch, lambda part: self._step(part, caches))
+
+    def _step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
+        return super().step(batch, caches)
+
     def record_program(self, context: int, max_tokens: int) -> Graph:
         """The same step for a .pte: ``[1, T]`` tokens and a position, to the last one's logits."""
         positions = self._program_positions(context, max_tokens)
@@ -73,7 +84,7 @@ class FusedDecoder(Decoder):
             return self.transformer.logits(call(ops._take_rows.default, features, first))
 
         state = self.transformer.state(Room(1, positions))
-        return record(forward, [ids(1, max_tokens), ids(1)], state)
+        return self._switch.fix(record(forward, [ids(1, max_tokens), ids(1)], state), context)
 
     def program_rewind(self, context: int, max_tokens: int) -> int | None:
         """The ``max_rewind`` of that program."""

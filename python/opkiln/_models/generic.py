@@ -19,6 +19,15 @@ _MOST_DIFFERENCE = 0.2
 _KEY_VALUE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
+def has_plain_cache(model: Any) -> bool:
+    """Whether it keeps only keys and values, in the cache that it is given."""
+    takes_one = {"cache", "past_key_values"} & set(inspect.signature(model.forward).parameters)
+    if not takes_one or not model._supports_default_dynamic_cache():
+        return False
+    layers = cache_utils.DynamicCache(config=model.config).layers
+    return all(type(layer).__name__ in _KEY_VALUE_LAYERS for layer in layers)
+
+
 class _CacheView(cache_utils.Cache):  # type: ignore[misc]
     """What the model sees of the cache in one call.
 
@@ -60,12 +69,17 @@ class GenericDecoder(Decoder):
         # RoBERTa and its kin count from their padding's id, and do that themselves.
         if any(hasattr(it, "create_position_ids_from_input_ids") for it in model.modules()):
             self._accepted.discard("position_ids")
+        own = (name for name in ("cache", "state") if name in self._accepted)
+        self._cache_name = next(own, "past_key_values")
         self._rope_tables, self.rope_switch = install_rope_tables(model)
         with self._without_autocast():
-            self._layers = self._probe(1)
+            self._prepare()
             reason = self._why_not_in_pieces()
         if reason:
             raise ValueError(f"can't generate with {type(model).__name__}: {reason}")
+
+    def _prepare(self) -> None:
+        self._layers = self._probe(1)
 
     def as_module(self, context: int) -> nn.Module:
         """For export: ``forward`` of ``[1, T]`` tokens and a position, with a cache in buffers."""
@@ -82,7 +96,8 @@ class GenericDecoder(Decoder):
         """Those after the ``last`` of ``tokens``, which are ``[1, T]``."""
         positions = torch.arange(tokens.shape[1], device=tokens.device) + start
         stored = dict(zip(self._layers, zip(state[::2], state[1::2], strict=True), strict=True))
-        return self._forward(tokens, positions, _CacheView(stored, positions, start), last)
+        cache = _CacheView(stored, positions, start)
+        return self._forward(tokens, positions, cache, last).logits[0]
 
     def _make_room(self, cache: Cache, length: int) -> None:
         super()._make_room(cache, length)
@@ -106,13 +121,17 @@ class GenericDecoder(Decoder):
         for table in self._rope_tables:
             table.length = min(self.rope_switch or 0, self.context) if is_short else self.context
 
-    def _forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, cache: Any, last: int
-    ) -> torch.Tensor:
+    def _forward(self, tokens: torch.Tensor, positions: torch.Tensor, cache: Any, last: int) -> Any:
         optional = {"position_ids": positions[None], "logits_to_keep": last}
         arguments = {name: value for name, value in optional.items() if name in self._accepted}
-        arguments["cache" if "cache" in self._accepted else "past_key_values"] = cache
-        return self.model(input_ids=tokens, use_cache=True, **arguments).logits[0]
+        arguments |= {} if cache is None else {self._cache_name: cache}
+        return self.model(input_ids=tokens, use_cache=True, **arguments)
+
+    def _in_pieces(self, tokens: list[int], half: int) -> torch.Tensor:
+        """The logits after each token from ``half`` on."""
+        caches = [Cache()]
+        self.step(Batch.of(tokens, 0), caches)  # Going back also shows any state of its own.
+        return self.step(Batch.of(tokens[half:], half, len(tokens) - half), caches)
 
     @torch.no_grad()
     def _why_not_in_pieces(self) -> str | None:
@@ -129,10 +148,8 @@ class GenericDecoder(Decoder):
             first = whole(tokens[:1] * len(tokens))[0]
             if (first - expected[0]).norm() > 1e-5 * first.norm():
                 return "its config has is_decoder: false, so its tokens see later ones"
-        caches, half = [Cache()], len(tokens) // 2
         try:
-            self.step(Batch.of(tokens, 0), caches)  # Going back also shows any state of its own.
-            found = self.step(Batch.of(tokens[half:], half, len(tokens) - half), caches)
+            found = self._in_pieces(tokens, half := len(tokens) // 2)
         except (AssertionError, IndexError, RuntimeError) as error:
             return f"it can't take a text in pieces ({error})"
         errors = (found - expected[half:]).norm(dim=1) / expected[half:].norm(dim=1)
@@ -144,10 +161,9 @@ class GenericDecoder(Decoder):
         """Runs one token of a text of ``length``, to see which layers keep keys and values."""
         self._rotate_for(length)
         cache = cache_utils.DynamicCache(config=self.model.config)
-        if all(type(layer).__name__ in _KEY_VALUE_LAYERS for layer in cache.layers):
-            zero = torch.zeros(1, dtype=torch.int64, device=self.model.device)
-            with torch.no_grad():
-                self.vocabulary_size = self._forward(zero[None], zero, cache, 1).shape[-1]
+        zero = torch.zeros(1, dtype=torch.int64, device=self.model.device)
+        with torch.no_grad():
+            self.vocabulary_size = self._forward(zero[None], zero, cache, 1).logits.shape[-1]
         filled = {
             index: (layer.keys, layer.values)
             for index, layer in enumerate(cache.layers)
@@ -155,7 +171,7 @@ class GenericDecoder(Decoder):
         }
         if not filled:
             raise ValueError(
-                f"can't generate with {type(self.model).__name__}: it has no plain KV cache"
+                f"can't generate with {type(self.model).__name__}: it leaves its cache empty"
             )
         return filled
 

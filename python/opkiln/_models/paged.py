@@ -41,7 +41,7 @@ class PagedDecoder(FusedDecoder):
         forgets = any(it is not None and it < context for it in self.transformer.windows)
         self.max_rewind = self._least_rewind(WINDOW_REWIND if forgets else None)
 
-    def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
+    def _step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
         with self._lock:
             if len(batch.tokens) == len(batch.rows) == 1:  # Decoding feels each microsecond.
                 position = batch.positions[0]

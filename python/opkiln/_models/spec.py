@@ -1,7 +1,8 @@
 """A decoder-only model as plain data. A family makes one, and the blocks are built from it."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -20,11 +21,21 @@ class Norm:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class LongRope:
+    """The frequencies of a text of up to ``length`` tokens, and those of a longer one."""
+
+    length: int
+    short: torch.Tensor
+    long: torch.Tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rotation:
     """RoPE. With P frequencies, it pairs a head's features d and P + d, and leaves any others."""
 
     frequencies: torch.Tensor  # float32: each pair's angle per position.
     gain: float = 1.0
+    long_rope: LongRope | None = None  # With this, the decoder overwrites the frequencies.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,13 +139,43 @@ class Experts:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Block:
-    """``x + scale * post_norm(mixer(norm(x)))``. A transformer's layer is two of these."""
+class Custom:
+    """``output(function(y))``, where ``y`` is the results of ``inputs``, side by side."""
 
-    norm: Norm
-    mixer: Attention | ShortConv | GatedDelta | Mlp
+    inputs: list[nn.Module]
+    function: Callable[[Any], Any]  # Of declared ops, and of each token alone.
+    output: nn.Module
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerInputs:
+    """Each layer's input is its columns of ``embedding(tokens) + norm(projection(first x))``."""
+
+    embedding: nn.Module
+    embedding_scale: float
+    projection: nn.Module
+    norm: Norm  # Of one layer's columns.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerGate:
+    """``output(activation(gate(x)) * the layer's input)``."""
+
+    gate: nn.Module
+    output: nn.Module
+    activation: Literal["silu", "gelu_tanh"]
+    layer: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    """``residual_scale * x + scale * post_norm(mixer(norm(x)))``. A layer is two of these."""
+
+    norm: Norm | None
+    mixer: Attention | ShortConv | GatedDelta | Mlp | Experts | Custom | LayerGate
     post_norm: Norm | None = None
     scale: float = 1.0
+    residual_scale: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,3 +189,5 @@ class Spec:
     device: torch.device
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
+    layer_inputs: LayerInputs | None = None

@@ -24,6 +24,12 @@ def export_text_model(model: TextModel, path: Path, context: int) -> None:
     decoder: Any = model.decoder
     max_tokens = min(MAX_TOKENS["cpu"], context)
     constants = _constants(model, context, max_tokens)
+    if decoder.rope_switch is not None and context > decoder.rope_switch:
+        warnings.warn(
+            f"the program uses LongRoPE's long factors at every length, as its context is over "
+            f"{decoder.rope_switch}; up to that, it would get the short ones",
+            stacklevel=3,
+        )
     if isinstance(decoder, FusedDecoder):
         _write_fused(decoder, path, context, max_tokens, constants)
         return
@@ -31,12 +37,6 @@ def export_text_model(model: TextModel, path: Path, context: int) -> None:
         raise ValueError(f"{model.name} is already exported")
     if decoder.model.device.type != "cpu":
         raise ValueError(f"to export {model.name}, which is not fused, open it on the CPU")
-    if decoder.rope_switch is not None and context > decoder.rope_switch:
-        warnings.warn(
-            f"the program uses LongRoPE's long factors at every length, as its context is over "
-            f"{decoder.rope_switch}; up to that, it would get the short ones",
-            stacklevel=3,
-        )
     module = decoder.as_module(context)
     write_program(
         module,

@@ -3,26 +3,31 @@
 import copy
 import dataclasses
 import itertools
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 from opkiln._base.files import PathLike
+from opkiln._base.towers import in_text_model, say_text_only
 from opkiln._checkpoints.loading import build_model, open_to_quantize
 from opkiln._checkpoints.origin import source_of
 from opkiln._checkpoints.source import open_adapter
+from opkiln._checkpoints.text_only import text_adapter
 from opkiln._models.build import build_decoder
+from opkiln._models.towers import text_model_of
 from opkiln._quant.adapted import attach_updates, detach_peft_updates
 from opkiln._quant.aqlm import AqlmLinear
 from opkiln._quant.calibrate.model import quantize_model
 from opkiln._quant.expert_linear import QuantizedExpertLinear
 from opkiln._quant.layers import QuantizedLinear, WeightStore
-from opkiln._quant.rules import policy_for
+from opkiln._quant.rules import Policy, policy_for
 from opkiln._text.codec import Codec
 from opkiln._text.codecs import codec_of_checkpoint, codec_of_model
 from opkiln._text.model import TextModel
 from opkiln._text.penalties import Penalties
+from opkiln._text.preview import preview
 from opkiln._text.stop_strings import check_stop_strings
 
 
@@ -33,13 +38,18 @@ def open_checkpoint(
     context: int | None,
     scheme: dict[str, Any],
 ) -> TextModel:
-    contents, policy = open_to_quantize(source, scheme, adapter)
+    Policy.of(**scheme)  # A bad one shows before any download.
+    if foreseen := preview(source):
+        warnings.warn(foreseen, stacklevel=4)
+    contents, policy = open_to_quantize(source, scheme, adapter, text_only=True)
     codec = codec_of_checkpoint(contents)
     policy = policy and policy.using(lambda: codec, device)
     dtype = None if device.type == "cuda" else torch.float32
     model, report = build_model(contents, dtype, policy, merges=False)
     settings = contents.generation or contents.config
     opened = _text_model(model, str(source), codec, device, context, str(settings.path))
+    if opened.decoder.why_not_fused and not foreseen:
+        warnings.warn(opened.decoder.why_not_fused, stacklevel=4)
     sources = [contents.source or contents.path, *(it.folder for it in contents.adapters)]
     return dataclasses.replace(opened, sources=sources, report=report)
 
@@ -56,7 +66,10 @@ def open_transformers_model(
 
     codec = codec_of_model(source, tokenizer)
     moves = device != source.device or adapter is not None
-    model, updates = detach_peft_updates(_sharing_weights(source, moves))
+    whole, updates = detach_peft_updates(_sharing_weights(source, moves))
+    if (model := text_model_of(whole)) is not whole:
+        say_text_only(type(whole).__name__)
+        updates = in_text_model(updates)
     kinds = QuantizedLinear | QuantizedExpertLinear | AqlmLinear
     layers = [it for it in model.modules() if isinstance(it, kinds)]
     policy = policy_for(scheme, is_quantized=bool(layers))
@@ -72,7 +85,7 @@ def open_transformers_model(
         raise ValueError("adapter: this model has one already")
     else:
         stored = open_adapter(adapter)
-        report = rebuild(model.cpu(), stored, policy)
+        report = rebuild(model.cpu(), stored if model is whole else text_adapter(stored), policy)
         sources.append(stored.folder)
     opened = _text_model(model, type(source).__name__, codec, device, context, "generation_config")
     return dataclasses.replace(opened, sources=sources, report=report)

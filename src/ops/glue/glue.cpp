@@ -38,6 +38,28 @@ Status take_rows(const TakeRowsArgs& args, Context& context) {
   return Status::success();
 }
 
+struct TakeColumnsArgs {
+  TensorView x;
+  int64_t first = 0;
+  int64_t count = 0;
+  TensorView y;
+};
+
+Status check_take_columns(const TakeColumnsArgs& args, Context& /*context*/) {
+  OPKILN_REQUIRE(args.first + args.count <= args.x.size(-1),
+                 "first + count must be at most %" PRId64 ", got %" PRId64, args.x.size(-1),
+                 args.first + args.count);
+  return Status::success();
+}
+
+Status take_columns(const TakeColumnsArgs& args, Context& context) {
+  const int64_t skipped = args.first * size_of(args.x.dtype);
+  for_each_row(args.y, context, [&](int64_t row, char* target) {
+    std::copy_n(args.x.as<char>() + row * row_bytes(args.x) + skipped, row_bytes(args.y), target);
+  });
+  return Status::success();
+}
+
 Status concatenate(const ConcatenateArgs& args, Context& context) {
   for_each_row(args.y, context, [&](int64_t row, char* target) {
     copy_row(args.right, row, copy_row(args.left, row, target));
@@ -121,6 +143,16 @@ OPKILN_OP(_take_runs, TakeRunsArgs) {
   op.output(&TakeRunsArgs::kept, "kept", "[N]", DType::kInt64, "Those tokens.");
   op.output(&TakeRunsArgs::runs, "runs", "[N, 3]", DType::kInt64, "Their runs.");
   op.kernel(Device::kCpu, take_runs);
+}
+
+OPKILN_OP(_take_columns, TakeColumnsArgs) {
+  op.doc("Copies a range of the last dimension.");
+  op.input(&TakeColumnsArgs::x, "x", "[..., D]", kFloats, "The values.");
+  op.scalar(&TakeColumnsArgs::first, "first", "The first column to copy.").range(0, INT32_MAX);
+  op.scalar(&TakeColumnsArgs::count, "count", "How many columns.").range(0, INT32_MAX);
+  op.output(&TakeColumnsArgs::y, "y", "[..., count]", dtype_of("x"), "Those columns.");
+  op.check(check_take_columns);
+  op.kernel(Device::kCpu, take_columns);
 }
 
 OPKILN_OP(_concatenate, ConcatenateArgs) {

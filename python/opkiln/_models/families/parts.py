@@ -10,6 +10,7 @@ from opkiln._models.spec import (
     Block,
     Convolution,
     Experts,
+    LongRope,
     Mlp,
     Norm,
     NotFusable,
@@ -20,7 +21,7 @@ from opkiln._models.spec import (
 from opkiln._quant.layers import QuantizedEmbedding
 
 # Those whose frequencies don't depend on the length of the text.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
@@ -30,10 +31,12 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 
 
 def layers(model: Any) -> list[Any]:
+    """The decoder's layers, in order."""
     return list(model.model.layers)[: model.config.num_hidden_layers]
 
 
 def norm(module: Any) -> Norm:
+    """That of a module like ``LlamaRMSNorm``."""
     return Norm(module.weight, module.variance_epsilon)
 
 
@@ -48,17 +51,33 @@ def convolution(module: Any) -> Convolution:
 
 
 def rotation(rotary: Any, layer_type: str | None = None) -> Rotation:
+    """That of a module like ``LlamaRotaryEmbedding``, for all its layers or for one type."""
     prefix = f"{layer_type}_" if layer_type else ""
     kind = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
-    own = rotary.config.rope_parameters[layer_type] if layer_type else rotary.config.rope_parameters
-    # A GGUF's factors for each frequency become a LongRoPE that never switches.
-    is_fixed = kind == "longrope" and own["short_factor"] == own["long_factor"]
-    if kind not in _ROPE_TYPES and not is_fixed:
+    if kind not in (*_ROPE_TYPES, "longrope"):
         raise NotFusable(f"its RoPE is of the type {kind!r}")
     frequencies = held = getattr(rotary, f"{prefix}inv_freq")
+    gain = float(getattr(rotary, f"{prefix}attention_scaling"))
+    if kind == "longrope":
+        own = _long_rope(rotary.config, layer_type, held.device)
+        # A GGUF's factors for each frequency become a LongRoPE that never switches.
+        with torch.inference_mode(False):  # A decoder writes to it, in any mode.
+            return Rotation(own.short.clone(), gain, None if own.short.equal(own.long) else own)
     if held.dtype != torch.float32:  # Casting a model rounds them too.
         frequencies = getattr(type(rotary)(rotary.config), f"{prefix}inv_freq").to(held.device)
-    return Rotation(frequencies, float(getattr(rotary, f"{prefix}attention_scaling")))
+    return Rotation(frequencies, gain)
+
+
+def _long_rope(config: Any, layer_type: str | None, device: torch.device) -> LongRope:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    own = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    length = own["original_max_position_embeddings"]
+    short, long = (
+        ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=it, layer_type=layer_type)[0].to(device)
+        for it in (length, length + 1)
+    )
+    return LongRope(length, short, long)
 
 
 def attention(
@@ -69,6 +88,7 @@ def attention(
     qkv: list[nn.Module] | None = None,
     output: nn.Module | None = None,
 ) -> Attention:
+    """That of a module like ``LlamaAttention``. ``qkv`` replaces its three projections."""
     return Attention(
         qkv or [module.q_proj, module.k_proj, module.v_proj],
         module.o_proj if output is None else output,
@@ -89,6 +109,7 @@ def activation(module: Any) -> Literal["silu", "gelu_tanh"]:
 
 
 def mlp(module: Any) -> Mlp:
+    """That of a module like ``LlamaMLP``."""
     return Mlp([module.gate_proj, module.up_proj], module.down_proj, activation(module.act_fn))
 
 

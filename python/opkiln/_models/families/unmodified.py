@@ -11,12 +11,16 @@ from opkiln._models.spec import NotFusable
 from opkiln._quant.experts import QuantizedExperts
 
 # These are recorded as they are, or checked by their family.
-_LAYERS = re.compile(r"(_proj(_\w+)?|\.w[123]|lm_head|embed_tokens|expert_gate)(\.|$)")
+_LAYERS = re.compile(
+    r"(_proj(_\w+|ection)?|\.w[123]|lm_head|embed_tokens(_per_layer)?|(input|expert)_gate)(\.|$)"
+)
 _PLAIN = (nn.Conv1d, nn.Dropout, nn.ModuleList, nn.SiLU)
 _ATTENTION_KERNELS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
 
 
-def check_unmodified(model: Any) -> None:
+def check_unmodified(model: Any, is_registered: bool) -> None:
+    """A user's family also answers for torch's own modules, and for those beside its class."""
+    own = ("torch.nn.modules.", type(model).__module__) if is_registered else ()
     for name, module in itertools.islice(model.named_modules(), 1, None):
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         # transformers' own stay in place once it has returned hidden states, and are then idle.
@@ -26,6 +30,7 @@ def check_unmodified(model: Any) -> None:
             raise NotFusable(f"its {name} drops values, as the model is in training mode")
         kind = module._float_class if isinstance(module, QuantizedExperts) else type(module)
         is_known = _is_from_transformers(kind) or kind in _PLAIN
+        is_known = is_known or kind.__module__.startswith(own)
         if not is_known and not _LAYERS.search(name):
             raise NotFusable(f"its {name} is a {type(module).__name__}")
     if "forward" in vars(model):

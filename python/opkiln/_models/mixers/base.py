@@ -29,6 +29,7 @@ class Step:
     tokens: Any
     position: Any  # The runs of src/ops/runs.h.
     pages: Mapping[int | None, Any]  # The table for each length of window. None has no pages.
+    layer_inputs: tuple[Any, ...] = ()  # Of a spec's LayerInputs, with a row for each token.
     _angles: dict[Rotation, Any] = dataclasses.field(default_factory=dict)
 
     def angles(self, rotation: Rotation) -> Any:
@@ -40,7 +41,8 @@ class Step:
 
     def keep(self, rows: Any) -> "Step":
         tokens, runs = call(ops._take_runs.default, self.tokens, self.position, rows)
-        return Step(tokens, runs, self.pages)
+        kept = tuple(call(ops._take_rows.default, it, rows) for it in self.layer_inputs)
+        return Step(tokens, runs, self.pages, kept)
 
 
 @dataclasses.dataclass(frozen=True)

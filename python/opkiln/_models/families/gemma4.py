@@ -1,0 +1,84 @@
+"""Gemma 4: an embedding for each layer, shared keys and values, and two sizes of head."""
+
+import dataclasses
+from typing import Any
+
+from opkiln._models.families import gemma, parts
+from opkiln._models.spec import (
+    Attention,
+    Block,
+    LayerGate,
+    LayerInputs,
+    Norm,
+    NotFusable,
+    Rotation,
+    Spec,
+)
+
+
+def spec_of(model: Any) -> Spec:
+    body, config = model.model, model.config
+    if getattr(config, "enable_moe_block", False):
+        raise NotFusable("it has experts beside each MLP")
+    has_inputs = hasattr(body, "embed_tokens_per_layer")
+    rotations = {kind: parts.rotation(body.rotary_emb, kind) for kind in set(config.layer_types)}
+    writers: dict[str, Attention] = {}  # The latest of each kind of layer.
+    blocks: list[Block] = []
+    for at, (layer, kind) in enumerate(zip(parts.layers(model), config.layer_types, strict=True)):
+        if not layer.self_attn.is_kv_shared_layer:
+            attention = writers[kind] = _attention(layer.self_attn, rotations[kind])
+        elif kind in writers:
+            attention = _sharing(layer.self_attn, writers[kind])
+        else:
+            raise NotFusable("it takes its keys and values from another model")
+        blocks += gemma.layer_blocks(layer, attention, parts.norm)
+        if has_inputs:
+            activation = parts.activation(layer.act_fn)
+            gate = LayerGate(layer.per_layer_input_gate, layer.per_layer_projection, activation, at)
+            blocks.append(Block(None, gate, parts.norm(layer.post_per_layer_input_norm)))
+        blocks[-1] = _with_scaled_sum(blocks[-1], float(layer.layer_scalar))
+    spec = gemma.spec(model, blocks, parts.norm)
+    return dataclasses.replace(spec, layer_inputs=_layer_inputs(model) if has_inputs else None)
+
+
+def _attention(module: Any, rotation: Rotation) -> Attention:
+    heads = module.config.num_attention_heads
+    return Attention(
+        [module.q_proj, module.k_proj, module.v_proj or module.k_proj],
+        module.o_proj,
+        heads=heads,
+        key_heads=heads // module.num_key_value_groups,
+        head_size=module.head_dim,
+        scale=module.scaling,
+        rotation=rotation,
+        window=module.sliding_window,
+        head_norms=(parts.norm(module.q_norm), parts.norm(module.k_norm)),
+        norms_values=True,
+    )
+
+
+def _sharing(module: Any, writer: Attention) -> Attention:
+    norm = parts.norm(module.q_norm)
+    return dataclasses.replace(
+        writer, qkv=[module.q_proj], output=module.o_proj, head_norms=(norm, norm), shares=writer
+    )
+
+
+def _with_scaled_sum(block: Block, factor: float) -> Block:
+    """The gains after the mixer take the factor for its own term."""
+    assert block.post_norm is not None
+    after = Norm(block.post_norm.weight.detach().float() * factor, block.post_norm.eps)
+    return dataclasses.replace(block, post_norm=after, residual_scale=factor)
+
+
+def _layer_inputs(model: Any) -> LayerInputs:
+    """A factor before an RMS norm changes only its eps."""
+    body = model.model
+    norm, factor = parts.norm(body.per_layer_projection_norm), body.per_layer_input_scale
+    eps = norm.eps / body.per_layer_model_projection_scale**2
+    return LayerInputs(
+        body.embed_tokens_per_layer,
+        gemma.scale_of(body.embed_tokens_per_layer, model) * factor,
+        body.per_layer_model_projection,
+        Norm(norm.weight.detach().float() * factor, eps),
+    )
