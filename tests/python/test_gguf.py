@@ -109,6 +109,26 @@ def test_a_type_with_a_table_keeps_its_values(kind, tmp_path):
     assert weight.scales.dtype in (torch.float16, torch.int8)  # As the fastest kernels need.
 
 
+def test_nvfp4_has_its_global_scale_beside_it(tmp_path):
+    data = np.random.default_rng(0).integers(128, size=(32, 4 * 36), dtype=np.uint8)
+
+    def load(scale):
+        added = {
+            UP: (data, Kind.NVFP4),
+            UP.replace("weight", "scale"): (np.float32(scale), Kind.F32),
+            UP.replace("weight", "input_scale"): (np.float32([3]), Kind.F32),
+        }
+        path = rewrite(tmp_path / "a.gguf", change=lambda tensors: tensors.update(added))
+        return opkiln.load_model(path).model.layers[1].mlp.up_proj.packed.weight()
+
+    weight = load([0.003])
+    expected = torch.from_numpy(gguf.dequantize(data, Kind.NVFP4)) * 0.003
+    assert relative_error(weight.dequantize(), expected) < 1e-7
+    assert weight.nbytes <= 1.2 * data.nbytes
+    with pytest.raises(ValueError, match=r"a\.gguf: blk\.1\.ffn_up\.scale must be F32 of shape"):
+        load([1, 2])
+
+
 @pytest.mark.parametrize("name", gguf_file.REENCODED_TYPES)
 def test_another_type_is_encoded_again_at_8_bits_with_a_message(name, tmp_path):
     data = random_blocks(kind := Kind[name])

@@ -8,13 +8,13 @@ import torch
 from opkiln._base import checks
 from opkiln._quant.weight import (
     SUPER_GROUP_SIZE,
-    TILE_ROWS,
     PackedWeight,
     ceil_div,
     fits_exactly,
     join_rows,
     pack_weight,
     row_blocks,
+    tile_groups,
 )
 
 MX_GROUP_SIZE = 32
@@ -63,10 +63,14 @@ def pack_nvfp4(read: Reader, scales: torch.Tensor, factor: torch.Tensor | None) 
 
     rows, columns = len(scales), scales.shape[1] * NV_GROUP_SIZE
     weight = join_rows([pack(block) for block in row_blocks(rows, columns)])
-    if factor is None:
-        return weight
-    if not checks.all_finite(factor):
+    return weight if factor is None else with_row_factors(weight, factor.reshape(1).expand(rows))
+
+
+def with_row_factors(weight: PackedWeight, factors: torch.Tensor) -> PackedWeight:
+    """NVFP4's global scale. Each row has a copy, so that layers and experts can be joined."""
+    if not checks.all_finite(factors):
         raise ValueError("its global scale is NaN or gives infinity")
-    # Each row has a copy, so that layers and experts with different factors can be joined.
-    shape = (ceil_div(rows, TILE_ROWS), ceil_div(columns, SUPER_GROUP_SIZE), 1, TILE_ROWS)
-    return dataclasses.replace(weight, super_scales=factor.float().reshape(()).repeat(shape))
+    spread = factors.float()[:, None, None].expand(
+        -1, ceil_div(weight.in_features, SUPER_GROUP_SIZE), 1
+    )
+    return dataclasses.replace(weight, super_scales=tile_groups(spread))

@@ -112,6 +112,13 @@ def _mxfp4(blocks: Tensor) -> _Decoded:
     return _Decoded(codes, mx_scales(exponent, codes))
 
 
+def _nvfp4(blocks: Tensor) -> _Decoded:
+    scales, codes = blocks.split([4, 32], dim=-1)
+    # ggml drops the sign, and reads NaN as zero.
+    halves = (scales & 0x7F).view(torch.float8_e4m3fn).half().nan_to_num(0)
+    return _Decoded(_fields(codes, 4, 8), halves)
+
+
 class BlockType(NamedTuple):
     decode: Callable[[Tensor], _Decoded]
     bits: int
@@ -158,4 +165,5 @@ BLOCK_TYPES = {
     "IQ4_NL": BlockType(_q4_0, 4, levels="iq4"),
     "IQ4_XS": BlockType(_iq4_xs, 4, levels="iq4"),
     "MXFP4": BlockType(_mxfp4, 4, levels="fp4"),
+    "NVFP4": BlockType(_nvfp4, 4, 16, "fp4"),
 }

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import gguf
 import torch
 
-from opkiln._checkpoints.formats.fp4 import with_float16_scales
+from opkiln._checkpoints.formats.fp4 import with_float16_scales, with_row_factors
 from opkiln._checkpoints.formats.ggml_blocks import BLOCK_TYPES
 from opkiln._checkpoints.names import numbered_parts
 from opkiln._checkpoints.settings import CheckpointError, Settings
@@ -82,6 +82,7 @@ class GgufTensor:
     shape: tuple[int, ...]
     type_name: str
     row_order: torch.Tensor | None = None  # For each row that is read, the file's row.
+    factors: torch.Tensor | None = None  # NVFP4's global scale, for each of the file's rows.
 
     @property
     def path(self) -> Path:
@@ -104,7 +105,11 @@ class GgufTensor:
         pack = BLOCK_TYPES[self.type_name].pack
         blocks = row_blocks(*self.shape)
         parts = [pack(self._bytes(rows).unflatten(1, (-1, size))) for rows in blocks]
-        return with_float16_scales(join_rows(parts))
+        weight = with_float16_scales(join_rows(parts))
+        if self.factors is None:
+            return weight
+        order = slice(None) if self.row_order is None else self.row_order
+        return with_row_factors(weight, self.factors[order])
 
     def _dequantize(self, rows: slice) -> torch.Tensor:
         kind = gguf.GGMLQuantizationType[self.type_name]
@@ -191,4 +196,20 @@ def read_file(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
     metadata = parts[0][0]
     if (count := metadata.get("split.tensors.count", int, 0)) not in (0, len(tensors)):
         raise metadata.error(f"its parts hold {len(tensors)} tensors, and should hold {count}")
+    for name in [name for name, tensor in tensors.items() if tensor.type_name == "NVFP4"]:
+        _attach_global_scale(name, tensors)
     return metadata, tensors
+
+
+def _attach_global_scale(name: str, tensors: dict[str, GgufTensor]) -> None:
+    """It is a tensor of its own, with a value for each expert. The converter leaves out ones."""
+    stem, weight = name.removesuffix(".weight"), tensors[name]
+    tensors.pop(f"{stem}.input_scale", None)  # For inputs in FP4, which no CPU has.
+    count = math.prod(weight.shape[:-2])
+    values = torch.ones(1, device="cpu").expand(count)
+    if (scale := tensors.pop(f"{stem}.scale", None)) is not None:
+        if (scale.type_name, scale.shape) != ("F32", (count,)):
+            raise CheckpointError(scale.path, f"{stem}.scale must be F32 of shape [{count}]")
+        values = scale.read()
+    factors = values.repeat_interleave(math.prod(weight.shape[-2:-1]))
+    tensors[name] = dataclasses.replace(weight, factors=factors)
