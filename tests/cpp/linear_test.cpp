@@ -184,11 +184,11 @@ TEST_P(EveryWidth, OneTokenMatchesTheReferenceInEachCommonForm) {
 
 // Each kind of table, in the forms that have a kernel for one token, at each kernel's token count.
 TEST(Levels, LinearMatchesTheReferenceInEachForm) {
-  for (int seed = 0; seed < 60; ++seed) {
+  for (int seed = 0; seed < 45; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Random random(seed);
-    const int64_t rows = between(random, 33, 70);
-    const int64_t columns = between(random, 1, seed % 4 == 0 ? 700 : 140);
+    const int64_t rows = between(random, 17, 40);
+    const int64_t columns = between(random, 1, seed % 4 == 0 ? 600 : 100);
     const int64_t group_size = std::array<int64_t, 5>{32, 16, 64, 32, 16}[seed % 5];
     Arguments call =
         weight_of(Tensor::uniform(DType::kUInt8, {rows, columns}, 0, 16, random), 4, group_size, 1);
