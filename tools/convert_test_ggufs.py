@@ -110,6 +110,22 @@ MODELS: dict[str, dict[str, Any]] = {
         "attention_multiplier": 0.4,
         "logits_scaling": 8.0,
     },
+    "lfm2": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", FULL],
+        "intermediate_size": 80,
+        "block_multiple_of": 32,
+    },
+    "qwen35": {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", FULL],
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+    },
     "mistral3": {
         "model_type": "ministral3",
         "head_dim": 16,
@@ -158,6 +174,7 @@ def convert(model: Any, path: Path) -> None:
         words = {"model": {"vocab": dict.fromkeys(VOCABULARY)}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(words))
         kind = conversion.get_model_class(type(model).__name__)
+        kind.no_mtp = True  # transformers has no layers that predict later tokens.
         converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, path, model_name="tiny")
         converter = getattr(converter, "impl", converter)
         converter.set_vocab = lambda: set_vocabulary(converter)

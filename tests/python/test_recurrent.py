@@ -4,12 +4,18 @@ import copy
 import json
 import warnings
 
+import gguf
 import pytest
 import torch
+from checkpoint_support import DATA, rewrite_gguf
 from model_support import RECURRENT, decoder_of, tiny_model, with_twin, worst_error
+from safetensors.torch import load_file
 
 import opkiln
 from opkiln._models.caches import Pool
+from opkiln._models.decoder import Batch, Cache
+from opkiln._models.families import spec_of
+from opkiln._models.paged import fuse
 from opkiln._ops import ops
 from support import needs_executorch, relative_error, run_runner
 
@@ -110,3 +116,65 @@ def test_a_cut_at_a_chunk_changes_no_bit():
 
     assert torch.equal(run(), run(16, 64))
     assert relative_error(run(*range(1, 70)), run()) < 1e-5
+
+
+def as_an_older_file(tensors):
+    """Its pairs of projections are apart, and a last block predicts later tokens."""
+    for joined, first, second, rows in [
+        ("attn_qkv_gate", "attn_qkv", "attn_gate", 96),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", 6),
+    ]:
+        data, kind = tensors.pop(f"blk.0.{joined}.weight")
+        tensors[f"blk.0.{first}.weight"] = (data[:-rows], kind)
+        tensors[f"blk.0.{second}.weight"] = (data[-rows:], kind)
+    tensors["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+
+
+OLDER_KEYS = {"block_count": 3, "nextn_predict_layers": 1}
+OLDER_KEYS["attention.recurrent_layers"] = [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "change"),
+    [
+        ("lfm2", {}, len),
+        ("qwen35", {}, len),
+        ("qwen35", OLDER_KEYS, as_an_older_file),
+    ],
+)
+def test_a_gguf_runs_fused_with_the_logits_of_llama_cpp(name, keys, change, tmp_path):
+    source, keys = DATA / "converted" / f"{name}.gguf", {f"{name}.{k}": keys[k] for k in keys}
+    model = opkiln.load_model(rewrite_gguf(source, tmp_path / "a.gguf", keys, change))
+    record, decoder = load_file(f"{source}.expected"), fuse(spec_of(model), 24)
+    logits = decoder.step(Batch.of(record["tokens"].tolist(), 0, 24), [Cache()])
+    assert relative_error(logits, record["logits"]) < 0.004
+
+
+def test_a_quantized_gguf_has_its_heads_in_the_same_order(tmp_path):
+    def narrow(tensors):
+        kind, (data, _) = gguf.GGMLQuantizationType.Q8_0, tensors["blk.0.ssm_out.weight"]
+        tensors["blk.0.ssm_out.weight"] = (gguf.quantize(data.astype("float32"), kind), kind)
+
+    source, x = DATA / "converted" / "qwen35.gguf", torch.randn(3, 96)
+    exact, rounded = (
+        opkiln.load_model(it, dtype=torch.float32).model.layers[0].linear_attn.out_proj
+        for it in (source, rewrite_gguf(source, tmp_path / "a.gguf", change=narrow))
+    )
+    assert isinstance(rounded, opkiln.QuantizedLinear)
+    assert relative_error(rounded(x), exact(x)) < 0.015
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ssm.group_count": 4}, "ssm.group_count, .* can't be"),
+        ({"ssm.inner_size": 64}, "inner_size is 64"),
+        ({"nextn_predict_layers": 2}, "nextn_predict_layers is 2"),
+        ({"full_attention_interval": 0}, "full_attention_interval must be"),
+        ({"ssm.time_step_rank": 2**30, "ssm.state_size": 1, "ssm.inner_size": 2**30}, "fit|small"),
+    ],
+)
+def test_a_gguf_whose_keys_do_not_fit(keys, message, tmp_path):
+    keys = {f"qwen35.{key}": value for key, value in keys.items()}
+    with pytest.raises(ValueError, match=rf"a\.gguf: .*({message})"):
+        opkiln.load_model(rewrite_gguf(DATA / "converted/qwen35.gguf", tmp_path / "a.gguf", keys))

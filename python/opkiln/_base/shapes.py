@@ -32,6 +32,14 @@ SHAPES = {
         use_double_wide_mlp=True,
         final_logit_softcapping=30.0,
     ),
+    "Qwen3.5-0.8B": _shape(
+        *("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 262144), linear_num_value_heads=16
+    ),
+    "LFM2-1.2B": _shape(
+        *("lfm2", 65536, 2048, 8192, 16, 32, 8, 128000),
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+        block_auto_adjust_ff_dim=False,
+    ),
     "Granite-3.1-1B-A400M": _shape(
         *("granitemoe", 49155, 1024, 512, 24, 16, 8, 131072),
         num_local_experts=32,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 _SAMPLE_ROWS = 64
 _BLOCK = 32
 # The matrices that llama.cpp's quantizer leaves in float32.
-_KEPT_IN_FLOAT = re.compile(r"\.bias$|ffn_gate_inp|conv")
+_KEPT_IN_FLOAT = re.compile(r"\.bias$|ffn_gate_inp|conv1d|\.conv\.")
 # The value of each element, where it is not 1.
 _VECTORS = {".bias": 0.0, ".ssm_a": -1.0}
 

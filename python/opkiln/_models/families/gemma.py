@@ -14,8 +14,8 @@ def gemma2_spec_of(model: Any) -> Spec:
         own = layer.self_attn
         attention = parts.attention(own, rotation, own.sliding_window)
         attention = dataclasses.replace(attention, soft_cap=own.attn_logit_softcapping)
-        blocks += layer_blocks(layer, attention, _norm)
-    return spec(model, blocks, _norm)
+        blocks += layer_blocks(layer, attention, parts.offset_norm)
+    return spec(model, blocks, parts.offset_norm)
 
 
 def gemma3_spec_of(model: Any) -> Spec:
@@ -26,10 +26,10 @@ def gemma3_spec_of(model: Any) -> Spec:
     rotations = {it: parts.rotation(model.model.rotary_emb, it) for it in set(config.layer_types)}
     for layer, kind in zip(parts.layers(model), config.layer_types, strict=True):
         own = layer.self_attn
-        head_norms = (_norm(own.q_norm), _norm(own.k_norm))
+        head_norms = (parts.offset_norm(own.q_norm), parts.offset_norm(own.k_norm))
         attention = parts.attention(own, rotations[kind], own.sliding_window, head_norms)
-        blocks += layer_blocks(layer, attention, _norm)
-    return spec(model, blocks, _norm)
+        blocks += layer_blocks(layer, attention, parts.offset_norm)
+    return spec(model, blocks, parts.offset_norm)
 
 
 def layer_blocks(layer: Any, attention: Attention, norm: Callable[[Any], Norm]) -> list[Block]:
@@ -51,8 +51,3 @@ def scale_of(embedding: Any, model: Any) -> float:
     if not hasattr(embedding, "embed_scale"):
         raise NotFusable(f"its embedding is a {type(embedding).__name__}")
     return float(embedding.embed_scale.to(model.dtype))
-
-
-def _norm(module: Any) -> Norm:
-    """These store each gain less one."""
-    return Norm(1 + module.weight.detach().float(), module.eps)

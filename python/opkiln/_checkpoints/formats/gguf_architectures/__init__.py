@@ -1,11 +1,19 @@
 """A class for each of GGUF's architectures. ``base.Architecture`` says what one may change."""
 
-from opkiln._checkpoints.formats.gguf_architectures import gemma, llama, mixtures, phi3
+from opkiln._checkpoints.formats.gguf_architectures import (
+    gemma,
+    lfm2,
+    llama,
+    mixtures,
+    phi3,
+    qwen3_5,
+)
 from opkiln._checkpoints.formats.gguf_architectures.base import Architecture
 
 _ALL: tuple[type[Architecture], ...] = (
     gemma.Gemma3,
     gemma.Gemma4,
+    lfm2.Lfm2,
     llama.Granite,
     llama.Llama,
     llama.Mistral3,
@@ -15,6 +23,7 @@ _ALL: tuple[type[Architecture], ...] = (
     phi3.Phi3,
     llama.Qwen2,
     llama.Qwen3,
+    qwen3_5.Qwen35,
     llama.SmolLM3,
 )
 ARCHITECTURES = {it.name: it for it in _ALL}
