@@ -7,6 +7,7 @@ from torch import nn
 from opkiln._quant.calibrate.model import quantize_model
 from opkiln._quant.levels import Levels
 from opkiln._quant.model import Report
+from opkiln._quant.multihead import split_attention
 from opkiln._quant.rules import Policy, Rules
 from opkiln._text.codecs import codec_of_model
 
@@ -67,4 +68,5 @@ def quantize_(
         symmetric=symmetric,
         levels=levels,
     )
-    return quantize_model(model, policy.using(lambda: codec_of_model(model, tokenizer)))
+    with split_attention(model, policy):
+        return quantize_model(model, policy.using(lambda: codec_of_model(model, tokenizer)))

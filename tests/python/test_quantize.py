@@ -272,5 +272,5 @@ def test_transformer_encoder_leaves_its_fused_path(padded):
         expected = model(x, src_key_padding_mask=mask)
         report = opkiln.quantize_(model, bits=8)
         actual = model(x, src_key_padding_mask=mask)
-    assert sum(layer.quantized for layer in report) == 4
+    assert sum(layer.quantized for layer in report) == 12
     assert relative_error(actual[:, :3], expected[:, :3]) < 0.02
