@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from opkiln._base.files import PathLike, check_writable
 from opkiln._executorch.branches import copy_branch_results, has_branches
+from opkiln._executorch.convolutions import batches_of, quantize_convolutions
 from opkiln._executorch.failures import explaining
 from opkiln._executorch.fusion import fuse_ops
 from opkiln._executorch.inference import contiguous_copy, for_inference
@@ -36,6 +37,7 @@ def export(
     *,
     check: bool = True,
     fuse: bool = True,
+    calibration: Any = None,
 ) -> None:
     """Exports ``module``, as it computes in eval mode, to an ExecuTorch program.
 
@@ -53,10 +55,11 @@ def export(
             module's results.
         fuse: whether attention, norms and low-bit layers' activations become opkiln's fused ops,
             which a runtime then needs. With a delegate other than XNNPACK they never do.
+        calibration: typical inputs, as an iterable of tensors or of tuples of arguments. With it,
+            convolutions run in int8 in XNNPACK.
     """
-    write_program(
-        module, example_inputs, Path(path), dynamic_shapes, partitioners, {}, check=check, fuse=fuse
-    )
+    arguments = (module, example_inputs, Path(path), dynamic_shapes, partitioners)
+    write_program(*arguments, {}, check=check, fuse=fuse, calibration=calibration)
 
 
 def write_program(
@@ -69,6 +72,7 @@ def write_program(
     caches: Collection[str] = (),
     check: bool = True,
     fuse: bool = True,
+    calibration: Any = None,
 ) -> None:
     """Exports as ``export`` does. Each of ``constants`` becomes a method that returns it.
 
@@ -83,6 +87,9 @@ def write_program(
 
     delegates = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
     has_other_delegates = not all(isinstance(it, XnnpackPartitioner) for it in delegates)
+    if calibration is not None and (has_other_delegates or not delegates):
+        raise ValueError("calibration is for XNNPACK, so partitioners must be only that")
+    batches = None if calibration is None else batches_of(calibration)
     inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     # Copies, since export would also take one tensor that is given twice for one input.
     inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
@@ -91,6 +98,9 @@ def write_program(
     with for_inference(module):
         with traceable_detectors(), explaining(f"torch.export can't trace {name}", trace=trace):
             exported = trace()
+        if batches is not None:
+            with explaining(f"can't calibrate {name}", exported):
+                exported = quantize_convolutions(exported, batches, inputs, dynamic_shapes)
         signature = Signature(exported, dynamic_shapes)
         methods = signature.methods() | dict(constants)
         with explaining(f"ExecuTorch can't lower {name}", exported):
