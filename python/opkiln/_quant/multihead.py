@@ -88,7 +88,8 @@ class SplitMultiheadAttention(nn.MultiheadAttention):
         # opkiln 0.1 left this module in float, and stored it so.
         if any(prefix + name in state_dict for name in _JOINED):
             _restore(self, _joined_parameters(self))
-        nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
+            return self._load_from_state_dict(state_dict, prefix, *rest)
+        return super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 # Pickles name the class by this path, which never moves.

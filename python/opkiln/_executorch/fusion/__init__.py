@@ -18,6 +18,10 @@ _ANCHORS = {
     *(aten.scaled_dot_product_attention, aten.softmax),
     *(aten.layer_norm, aten.rms_norm, aten.rsqrt, ops.linear),
 }
+_FUSED = [
+    it.default
+    for it in (ops._sdpa, ops._layer_norm, ops._rms_norm, ops._linear_activation, ops._swiglu)
+]
 # What these give depends on the strides of their input, which a fused op's result may not have.
 _READ_STRIDES = {aten.as_strided, aten.as_strided_, aten.as_strided_scatter, aten.sym_stride}
 
@@ -39,4 +43,4 @@ def fuse_ops(program: ExportedProgram) -> ExportedProgram:
         rewrite(rewriter)
         # PyTorch counts attention as random, for its dropout, and by default keeps such calls.
         rewriter.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
-    return rewriter.finish()
+    return rewriter.finish() if rewriter.calls(*_FUSED) else program
