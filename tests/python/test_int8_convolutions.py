@@ -19,8 +19,8 @@ class Hybrid(nn.Module):
         self.along_time = nn.Conv1d(64, 8, 3)
         self.register_buffer("calls", torch.zeros(1))
 
-    def forward(self, x):
-        x = self.stem(x)
+    def forward(self, *inputs):
+        x = self.stem(*inputs)
         x = self.along_time((x + self.block(x)).relu().flatten(2))
         return x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6), self.calls.add_(1) * 2
 
@@ -29,7 +29,8 @@ def test_convolutions_are_quantized_and_the_module_is_left(tmp_path):
     model, path = Hybrid().eval(), tmp_path / "model.pte"
     before = {name: value.clone() for name, value in model.state_dict().items()}
     x, *batches = torch.randn(9, 2, 3, 6, 6)
-    opkiln.export(model, x, path, calibration=batches)
+    shapes = (({0: torch.export.Dim("batch", max=4)},),)
+    opkiln.export(model, x, path, shapes, calibration=batches)
     assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert path.stat().st_size < model.block.weight.nbytes / 2
     assert "opkiln::_rms_norm" in operators_in(path)

@@ -1,5 +1,6 @@
 """Quantizes a program's convolutions for XNNPACK, with scales from calibration data."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,21 @@ def batches_of(calibration: Any) -> list[tuple[Any, ...]]:
     if not all(it.isfinite().all() for it in tensors):
         raise ValueError("calibration must be finite, but it holds NaN or infinity")
     return found
+
+
+def without_star_args(module: torch.nn.Module, dynamic_shapes: Any) -> Any:
+    """The same shapes for an exported module, which has a parameter for each of ``*args``."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    if not dynamic_shapes or all(it.kind != it.VAR_POSITIONAL for it in parameters):
+        return dynamic_shapes
+    if isinstance(dynamic_shapes, dict):
+        dynamic_shapes = [dynamic_shapes[it.name] for it in parameters if it.name in dynamic_shapes]
+    pairs = zip(parameters, dynamic_shapes, strict=False)
+    return tuple(
+        one
+        for it, shapes in pairs
+        for one in (shapes if it.kind == it.VAR_POSITIONAL else [shapes])
+    )
 
 
 def quantize_convolutions(

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from opkiln._base.files import PathLike, check_writable
 from opkiln._executorch.branches import copy_branch_results, has_branches
-from opkiln._executorch.convolutions import batches_of, quantize_convolutions
+from opkiln._executorch.convolutions import batches_of, quantize_convolutions, without_star_args
 from opkiln._executorch.failures import explaining
 from opkiln._executorch.fusion import fuse_ops
 from opkiln._executorch.inference import contiguous_copy, for_inference
@@ -100,7 +100,8 @@ def write_program(
             exported = trace()
         if batches is not None:
             with explaining(f"can't calibrate {name}", exported):
-                exported = quantize_convolutions(exported, batches, inputs, dynamic_shapes)
+                shapes = without_star_args(module, dynamic_shapes)
+                exported = quantize_convolutions(exported, batches, inputs, shapes)
         signature = Signature(exported, dynamic_shapes)
         methods = signature.methods() | dict(constants)
         with explaining(f"ExecuTorch can't lower {name}", exported):
