@@ -3,11 +3,13 @@
 import copy
 import dataclasses
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
-from checkpoint_support import DATA, TOKENS, logits, tiny_model, weights_of
+from checkpoint_support import DATA, TOKENS, edit_tensors, logits, tiny_model, weights_of
+from expert_support import tiny_mixture
 
 import opkiln
 from opkiln._checkpoints.formats import fp4
@@ -95,6 +97,32 @@ def test_the_extreme_scales_of_mxfp4():
     assert weight.dequantize()[0, ::32].tolist() == [2.0**-127, 2.0**-126, 2.0**127]
     with pytest.raises(ValueError, match="scales must be finite"):
         fp4.pack_mxfp4(ones, torch.tensor([[0, 255, 1]], dtype=torch.uint8))
+
+
+def test_nvfp4_experts_keep_their_own_global_scales(tmp_path):
+    """As older exports are: the scheme is only in hf_quant_config.json, and inputs are FP4 too."""
+    tiny_mixture("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "float")
+    packed = shutil.copytree(tmp_path / "float", tmp_path / "packed")
+    values = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            codes = torch.randint(16, tensors[name].shape, dtype=torch.uint8)
+            scales = (torch.rand(len(codes), codes.shape[1] // 16) * 400).to(torch.float8_e4m3fn)
+            factor = torch.rand(()) / 4000
+            steps = (scales.float() * factor).repeat_interleave(16, dim=1)
+            values[name] = table_of("fp4")[codes.long()] * steps
+            tensors[name] = codes[:, ::2] | codes[:, 1::2] << 4
+            tensors[f"{name}_scale"], tensors[f"{name}_scale_2"] = scales, factor
+            tensors[name.replace(".weight", ".input_scale")] = torch.ones(())
+
+    edit_tensors(packed / "model.safetensors", quantize)
+    edit_tensors(tmp_path / "float" / "model.safetensors", lambda tensors: tensors.update(values))
+    (packed / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json: it rounds its inputs"):
+        opkiln.load_model(packed)
+    model = opkiln.load_model(packed, activations="float")
+    assert relative_error(logits(model), logits(opkiln.load_model(tmp_path / "float"))) < 1e-5
 
 
 @pytest.fixture
