@@ -47,7 +47,6 @@ class Block {
     const int64_t tokens = piece_.run.tokens;
     const int64_t end = std::min(piece_.begin + kBlockTokens, tokens);
     for (int64_t token = piece_.begin + 1 - taps_; token < end; ++token) {
-      if (token + 2 < end) prefetch_input(token + 2);
       load_input(token);
       if (token >= piece_.begin) convolve(token);
     }
@@ -62,16 +61,6 @@ class Block {
  private:
   bool is_gated() const { return args_.form == ConvForm::kGated; }
   float* input(int64_t token) { return window_[(token + kMaxTaps) % kMaxTaps]; }
-
-  // Each row lies in another page, where the hardware's prefetcher starts anew.
-  void prefetch_input(int64_t token) const {
-    if (token < 0) return;
-    const int64_t size = size_of(x_.dtype);
-    for (int64_t column = channel_; column < x_.columns; column += history_.columns) {
-      const int64_t at = (piece_.first_row + token) * x_.columns + column;
-      cpu::OPKILN_SIMD::prefetch<2>(x_.data, at * size, count_ * size);
-    }
-  }
 
   void load_input(int64_t token) {
     float* values = input(token);
@@ -99,7 +88,20 @@ class Block {
     alignas(64) float sums[kBlockChannels];
     const int64_t taps = taps_;
     const bool activates = !is_gated();
+    // Each row lies in another page, where the hardware's prefetcher starts anew. A burst of
+    // prefetches would stall as loads do, so they are spread over the arithmetic.
+    const int64_t size = size_of(x_.dtype);
+    const int64_t row = piece_.first_row + std::min(token + 2, piece_.run.tokens - 1);
+    const char* next_x = args_.x.as<char>() + (row * x_.columns + channel_) * size;
+    const char* next_y = args_.y.as<char>() + (row * history_.columns + channel_) * size;
+    const int64_t part = history_.columns * size;
     for (int64_t at = 0, end = padded_; at < end; at += kLanes) {
+      if (at % 16 == 0) {
+        cpu::OPKILN_SIMD::prefetch_for_write(next_y + at * size);
+        for (int index = 0; index < (activates ? 1 : 3); ++index) {
+          __builtin_prefetch(next_x + index * part + at * size, 0, 2);
+        }
+      }
       F32 sum = simd::load(bias_ + at);
       for (int64_t tap = 0; tap < taps; ++tap) {
         sum = simd::fma(simd::load(inputs[tap] + at), simd::load(weights_[tap] + at), sum);
