@@ -20,6 +20,7 @@ _ALL: tuple[type[Architecture], ...] = (
     mixtures.GptOss,
     mixtures.GraniteMoe,
     mixtures.Qwen3Moe,
+    mixtures.Qwen35Moe,
     phi3.Phi3,
     llama.Qwen2,
     llama.Qwen3,

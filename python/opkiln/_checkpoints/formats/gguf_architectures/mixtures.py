@@ -1,5 +1,6 @@
 """Mixtures of experts. The loader joins each layer's gates and ups, as for any checkpoint."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,8 +9,11 @@ import torch
 from opkiln._checkpoints.contents import Layer
 from opkiln._checkpoints.formats.gguf_architectures.base import Architecture
 from opkiln._checkpoints.formats.gguf_architectures.llama import Granite
+from opkiln._checkpoints.formats.gguf_architectures.qwen3_5 import Qwen35
 from opkiln._checkpoints.formats.gguf_architectures.tensors import Tensor, as_matrix, computed
 from opkiln._checkpoints.formats.gguf_file import GgufTensor
+
+_SHARED = "expert_shared_feed_forward_length"
 
 
 def expert_names(block: str = "mlp", router: str = "gate") -> dict[str, str]:
@@ -75,6 +79,37 @@ class Qwen3Moe(Mixture):
 
     def read_config(self) -> dict[str, Any]:
         return super().read_config() | {"norm_topk_prob": True}
+
+
+class Qwen35Moe(Mixture, Qwen35):
+    name = "qwen35moe"
+    model_types = ("qwen3_5_moe_text",)
+    converter_joins = False
+    count_setting = "num_experts"
+    width_setting = "moe_intermediate_size"
+    block_names: ClassVar = {
+        **Qwen35.block_names,
+        **expert_names(),
+        **{f"ffn_{it}_shexp": f"mlp.shared_expert.{it}_proj" for it in ("gate", "up", "down")},
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    }
+
+    def intermediate_size(self) -> int:
+        return self.keys.get("feed_forward_length", int, 0)
+
+    def read_config(self) -> dict[str, Any]:
+        config = super().read_config()
+        dense = config.pop("intermediate_size")
+        return config | {"shared_expert_intermediate_size": self.keys.get(_SHARED, int, dense)}
+
+    def convert(self, name: str, tensor: GgufTensor) -> Tensor | Layer:
+        if name.endswith(".ffn_gate_inp_shexp.weight"):
+            return computed(tensor, torch.clone, (1, math.prod(tensor.shape)))
+        return super().convert(name, tensor)
+
+    @classmethod
+    def keys_for(cls, config: Any) -> dict[str, Any]:
+        return super().keys_for(config) | {_SHARED: config.shared_expert_intermediate_size}
 
 
 class GraniteMoe(Mixture, Granite):

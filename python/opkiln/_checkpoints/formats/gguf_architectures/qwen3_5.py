@@ -47,6 +47,7 @@ class Qwen35(Architecture):
     # The sections are for the rows and columns of an image. In text, all have one position.
     ignored_keys = (*Architecture.ignored_keys, "rope.dimension_sections")
     may_rotate_a_part = True
+    converter_joins: ClassVar[bool] = True
 
     def read_config(self) -> dict[str, Any]:
         keys = self.keys
@@ -131,7 +132,7 @@ class Qwen35(Architecture):
         own = super().shapes_for(shapes)
         for name in [it for it in own if it.endswith(".ssm_conv1d.weight")]:
             own[name] = own[name][::2]
-            for joined, parts in _JOINED.items():
+            for joined, parts in _JOINED.items() if cls.converter_joins else ():
                 first, second = (own.pop(name.replace("ssm_conv1d", it)) for it in parts)
                 own[name.replace("ssm_conv1d", joined)] = (first[0] + second[0], first[1])
         return own
