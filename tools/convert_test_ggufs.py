@@ -44,6 +44,14 @@ YARN |= {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.4, "be
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5}
 # A file's name, with transformers' model type and its settings.
 MODELS: dict[str, dict[str, Any]] = {
+    "gemma2": {
+        "model_type": "gemma2",
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 3.0,
+    },
     "gemma3": {
         "model_type": "gemma3_text",
         "num_hidden_layers": 6,

@@ -115,6 +115,13 @@ def test_sentencepiece_s_scores_spaces_and_bytes(keys, text, expected, spell):
     assert spell(pieces(**keys), text, special=True) == expected
 
 
+def test_gemma_4_merges_pieces_within_a_line_and_always_adds_bos(spell):
+    tokens = pieces()[0] | dict.fromkeys(["\n", "a\n"], NORMAL)
+    keys = {"tokenizer_model": "gemma4", "token_merges": ["a \n", "a b", "b c", "▁ a"]}
+    keys |= {"bos_token_id": 1, "add_bos_token": False, "add_space_prefix": False}
+    assert spell((tokens, keys), "abc a\né") == "<s> ab c ▁a \n <0xC3> <0xA9>"
+
+
 def test_only_user_defined_tokens_are_read_in_plain_text(spell):
     vocabulary = words(added={"<c>": CONTROL, "<｜u▁>": USER_DEFINED, "<eos>": NORMAL})
     assert spell(vocabulary, "<c><｜u▁><eos>") == "< c > <｜u▁> < e o s >"

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from checkpoint_support import edit_tensors
 from model_support import FAMILIES
 
 import opkiln
@@ -75,6 +76,15 @@ def test_a_quantized_tower_is_not_read_either(tmp_path, reads):
     assert error_of(tmp_path, model) < 3e-3
     assert not any(map(is_in_tower, reads))
     assert type(opkiln.load_model(tmp_path)) is type(model)
+
+
+def test_gemma_4_stores_keys_and_values_that_no_layer_uses(tmp_path, monkeypatch):
+    monkeypatch.setitem(OWN, "gemma4", FAMILIES["gemma4"][1] | {"vocab_size_per_layer_input": 64})
+    model = with_tower("gemma4")
+    model.save_pretrained(tmp_path)
+    unused = {"model.language_model.layers.3.self_attn.k_proj.weight": torch.ones(64, 32)}
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update(unused))
+    assert error_of(tmp_path, model, bits=8) < 0.1
 
 
 def test_an_adapter_of_the_whole_model(tmp_path):

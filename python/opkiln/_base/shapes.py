@@ -4,8 +4,8 @@ from typing import Any
 
 
 def _shape(model_type: str, *sizes: int, **settings: Any) -> dict[str, Any]:
-    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-    names += ("num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+    names += ["num_attention_heads", "num_key_value_heads", "max_position_embeddings"]
     own = {"model_type": model_type, "tie_word_embeddings": True}
     return own | dict(zip(names, sizes, strict=True)) | settings
 

@@ -11,7 +11,10 @@ MODEL_TYPES = (
 )
 _Item = TypeVar("_Item")
 _PEFT_PREFIX = "base_model.model."
-_TOWER = re.compile(r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_)")
+# With them goes Qwen 3.5's head for predicting several tokens.
+_TOWER = re.compile(
+    r"(model\.)?(mtp\.|vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_)"
+)
 # transformers has stored the text model under each of these.
 _TEXT = re.compile(r"^(model\.)?language_model\.(model\.)?(?:(lm_head)\b)?")
 

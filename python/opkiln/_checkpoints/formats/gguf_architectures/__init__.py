@@ -11,6 +11,7 @@ from opkiln._checkpoints.formats.gguf_architectures import (
 from opkiln._checkpoints.formats.gguf_architectures.base import Architecture
 
 _ALL: tuple[type[Architecture], ...] = (
+    gemma.Gemma2,
     gemma.Gemma3,
     gemma.Gemma4,
     lfm2.Lfm2,

@@ -1,4 +1,4 @@
-"""Gemma 3 and 4."""
+"""Gemma 2, 3 and 4."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,6 @@ from opkiln._checkpoints.formats.gguf_file import GgufTensor
 
 _PATTERN = "attention.sliding_window_pattern"
 _KINDS = ("full_attention", "sliding_attention")
-_DEPTH_OF_27B = 62
 _NO_ROTATION = 1e30  # As a frequency's divisor.
 
 
@@ -23,6 +22,7 @@ class _Gemma(Architecture):
         "post_ffw_norm": "post_feedforward_layernorm",
     }
     bias_switches: ClassVar = {}
+    period: ClassVar[int] = 6  # Of the layers with no window, unless the file gives another.
 
     def read_config(self) -> dict[str, Any]:
         config = super().read_config()
@@ -39,7 +39,7 @@ class _Gemma(Architecture):
 
     def has_window(self) -> list[bool]:
         """For each layer. The file gives a list, or the period of the layers that have none."""
-        period = self.keys.raw(_PATTERN, 6)
+        period = self.keys.raw(_PATTERN, self.period)
         if not self.keys.get("attention.sliding_window", int, 0):
             return [False] * self.depth
         if type(period) is not int:
@@ -58,11 +58,12 @@ class _Gemma(Architecture):
 class Gemma3(_Gemma):
     name = "gemma3"
     model_types = ("gemma3_text",)
+    depth_of_27b = 62
 
     def read_config(self) -> dict[str, Any]:
         # No key holds it, so llama.cpp tells the one model that differs by its depth.
         divisor = (
-            self.width // max(self.heads, 1) if self.depth == _DEPTH_OF_27B else self.head_size
+            self.width // max(self.heads, 1) if self.depth == self.depth_of_27b else self.head_size
         )
         return super().read_config() | {"query_pre_attn_scalar": divisor}
 
@@ -73,6 +74,30 @@ class Gemma3(_Gemma):
     @classmethod
     def keys_for(cls, config: Any) -> dict[str, Any]:
         return super().keys_for(config) | cls._window_keys(config)
+
+
+class Gemma2(Gemma3):
+    name = "gemma2"
+    model_types = ("gemma2",)
+    period = 2
+    depth_of_27b = 46
+
+    def read_config(self) -> dict[str, Any]:
+        for key in ("attention.sliding_window", "final_logit_softcapping"):  # The oldest lack them.
+            if key not in self.keys:
+                raise self.keys.error(f"{key} is missing; convert the model again")
+        config = super().read_config()
+        rope = config["rope_parameters"]["full_attention"]  # It has one for all layers.
+        self.keys.choice("rope.freq_base_swa", (rope["rope_theta"],), rope["rope_theta"])
+        return config | {
+            "rope_parameters": rope,
+            "attn_logit_softcapping": self.keys.get("attn_logit_softcapping", float),
+        }
+
+    @classmethod
+    def keys_for(cls, config: Any) -> dict[str, Any]:
+        cap = float(config.attn_logit_softcapping or 50)  # llama.cpp always has one.
+        return super().keys_for(config) | {"attn_logit_softcapping": cap}
 
 
 class Gemma4(_Gemma):
