@@ -37,7 +37,8 @@ def random_model(
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     random = torch.Generator(device).manual_seed(0)
-    layers = [(it, it.weight) for it in model.modules() if isinstance(it, nn.Linear | nn.Embedding)]
+    plain = (it for it in model.modules() if isinstance(it, nn.Linear | nn.Embedding))
+    layers: list[tuple[nn.Module, torch.Tensor]] = [(it, it.weight) for it in plain]
     stacks = [
         getattr(it, name) for it in model.modules() if is_experts(it) for name in matrix_names(it)
     ]
