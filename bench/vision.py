@@ -1,4 +1,4 @@
-"""Times the detection ops and erfinv beside torchvision's and torch's, and checks their results.
+"""Times the detection ops and erfinv beside their peers, and checks their results.
 
 python bench/vision.py [--device cuda] [--channels-last] [--dtype float16] [op ...]
 """
@@ -55,6 +55,50 @@ def nms_cases(options: argparse.Namespace) -> Iterator[Case]:
             yield f"batched_nms {count}, 80 classes", calls
 
 
+def both_ways(
+    name: str, functions: list[Callable[..., torch.Tensor]], inputs: list[torch.Tensor]
+) -> Iterator[Case]:
+    """Backward computes every input's gradient. The first is the one that is compared."""
+    yield f"{name} forward", [lambda f=f: f(*inputs) for f in functions]
+    leaves = [it.detach().requires_grad_() for it in inputs]
+    outputs = [function(*leaves) for function in functions]
+    grad = torch.randn_like(outputs[0])
+    calls = [lambda y=y: torch.autograd.grad(y, leaves, grad, True)[0] for y in outputs]
+    yield f"{name} backward", calls
+
+
+def deform_conv_cases(options: argparse.Namespace) -> Iterator[Case]:
+    functions = [
+        lambda x, offset, weight, mask, p=p: p.deform_conv2d(
+            x, offset, weight, padding=1, mask=mask
+        )
+        for p in (opkiln.vision, torchvision.ops)
+    ]
+    for channels, side in [(64, 128), (256, 50), (512, 25)]:
+        shapes = (1, channels, side, side), (1, 18, side, side), (channels, channels, 3, 3)
+        inputs = [*map(torch.randn, shapes), torch.rand(1, 9, side, side)]
+        name = f"deform_conv2d {channels} x {side} x {side}"
+        yield from both_ways(name, functions, [it.to(options.dtype) for it in inputs])
+
+
+def deform_attention_cases(options: argparse.Namespace) -> Iterator[Case]:
+    from transformers.models.mask2former.modeling_mask2former import (
+        multi_scale_deformable_attention,
+    )
+
+    shapes = [(60, 80), (30, 40), (15, 20), (8, 10)]
+    pixels = sum(height * width for height, width in shapes)
+    functions = [
+        lambda value, *points, f=f: f(value, shapes, *points)
+        for f in (opkiln.vision.ms_deform_attn, multi_scale_deformable_attention)
+    ]
+    for queries in (pixels, 300):
+        weights = torch.rand(1, queries, 8, 4, 4)
+        inputs = [torch.randn(1, pixels, 8, 32), torch.rand(*weights.shape, 2), weights]
+        name = f"ms_deform_attn {queries} queries"
+        yield from both_ways(name, functions, [it.to(options.dtype) for it in inputs])
+
+
 def erfinv_cases(options: argparse.Namespace) -> Iterator[Case]:
     # On a CPU, the smaller result reuses memory and the larger one needs new pages.
     for count in (200_000_000,) if options.device == "cuda" else (1_000_000, 20_000_000):
@@ -100,7 +144,7 @@ def report(name: str, calls: list[Call], options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ops", nargs="*", default=[*ROI_OPS, "nms", "erfinv"])
+    parser.add_argument("ops", nargs="*", help="by default, all that the device has")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default="float32")
     parser.add_argument("--channels-last", action="store_true")
@@ -109,6 +153,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     others = {"nms": nms_cases, "erfinv": erfinv_cases}
+    if options.device == "cpu":
+        others |= {"deform_conv2d": deform_conv_cases, "ms_deform_attn": deform_attention_cases}
     if unknown := set(options.ops) - {*ROI_OPS, *others}:
         parser.error(f"no benchmark for {', '.join(sorted(unknown))}")
     torch.set_num_threads(options.threads)
@@ -118,7 +164,7 @@ def main() -> None:
     print(f"{machine}, torch {torch.__version__}, torchvision {torchvision.__version__}")
     print("| | opkiln, ms | peer, ms | speedup | zeros or neg, ms | relative difference |")
     print("|---|---|---|---|---|---|")
-    for op in options.ops:
+    for op in options.ops or [*ROI_OPS, *others]:
         torch.manual_seed(0)
         for name, calls in others[op](options) if op in others else roi_cases(op, options):
             report(name, calls, options)

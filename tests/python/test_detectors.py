@@ -61,7 +61,7 @@ def two_stage():
         box_score_thresh=0.4,
         box_detections_per_img=8,
         mask_roi_pool=pool(3),
-        mask_head=mask_rcnn.MaskRCNNHeads(CHANNELS, [CHANNELS], 1),
+        mask_head=mask_rcnn.MaskRCNNHeads(CHANNELS, [CHANNELS], 1, nn.BatchNorm2d),
         mask_predictor=mask_rcnn.MaskRCNNPredictor(CHANNELS, CHANNELS, CLASSES),
         **SIZES,
     )
@@ -97,7 +97,7 @@ def ssd_lite():
 def test_a_detector_gives_eagers_results_on_other_pictures(build, tmp_path):
     model, path = build().eval(), tmp_path / "detector.pte"
     opkiln.export(model, ([torch.rand(3, 40, 50)],), path)
-    assert "opkiln::roi_align" not in operators_in(path)
+    assert not operators_in(path) & {"opkiln::roi_align", "aten::addmm", "aten::convolution"}
     program, counts = opkiln.load_program(path), []
     for brightness in (1, 0, 0.15, 0.3, 0.5, 2):
         picture = torch.rand(3, 40, 50) * brightness

@@ -21,6 +21,7 @@ from opkiln._executorch.quiet import quiet_dependencies as quiet_dependencies
 from opkiln._executorch.saving import save_program
 from opkiln._executorch.signature import Signature
 from opkiln._executorch.trial import Trial
+from opkiln._executorch.xnnpack import pad_empty_batches, xnnpack_partitioner
 from opkiln._ops import native, torch_internals
 from opkiln.vision._tracing import traceable_detectors
 
@@ -85,7 +86,7 @@ def write_program(
     with quiet_dependencies():
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-    delegates = [XnnpackPartitioner()] if partitioners is None else list(partitioners)
+    delegates = [xnnpack_partitioner()] if partitioners is None else list(partitioners)
     has_other_delegates = not all(isinstance(it, XnnpackPartitioner) for it in delegates)
     if calibration is not None and (has_other_delegates or not delegates):
         raise ValueError("calibration is for XNNPACK, so partitioners must be only that")
@@ -138,6 +139,7 @@ def _lower(
             edge = exir.to_edge(exported, methods)
             for delegate in delegates:
                 edge = edge.to_backend(delegate)
+        pad_empty_batches(edge.exported_program())
         keep_old_values(edge.exported_program())
         copy_branch_results(edge.exported_program())
         signature = edge.exported_program().graph_signature

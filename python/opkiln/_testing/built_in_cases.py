@@ -247,6 +247,7 @@ CASES: dict[str, list[Case]] = {
     "_ms_deform_attn_backward": [_DEFORM_ATTN],
     "_paste_masks": [{"boxes": _boxes, "K": 5, "M": 6, "height": 14, "width": 19, "padding": 1}],
     "_sort": [{"dim": 0}, {"dim": -1, "...": (3, 200)}],
+    "_resize_rows": [{"rows": 40, "least": 1}],
     "_cumprod": [{"dim": 0}],
     "_grid_sample_3d": [dict.fromkeys("NCDHWPQR", 3) | {"interpolation_mode": 0}],
     "_max_pool3d": [_WINDOWS | {"...": (2,), "D": 5, "H": 6, "W": 7, "output_size": [3, 4, 4]}],

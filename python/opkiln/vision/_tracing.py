@@ -41,6 +41,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
     return [
         (torchvision.ops.MultiScaleRoIAlign, "forward", _multi_scale_roi_align),
         (torchvision.ops.FrozenBatchNorm2d, "forward", _frozen_batch_norm),
+        (torch.nn.functional, "batch_norm", _batch_norm),
         (detection._utils.BoxCoder, "decode", _decode),
         (detection.transform, "paste_masks_in_image", _paste_masks),
         (detection.RetinaNet, "postprocess_detections", _retinanet_detections),
@@ -68,6 +69,23 @@ def _frozen_batch_norm(self: Any, x: Tensor) -> Tensor:
     return torch.nn.functional.batch_norm(
         x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
     )
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Without the test for an empty batch, where that is a RoI head's."""
+    rest = weight, bias, running_mean, running_var, training, momentum, eps
+    if isinstance(rows := input.shape[0], torch.SymInt) and rows.node.hint is None:
+        return torch.native_batch_norm(input, *rest)[0]
+    return torch.batch_norm(input, *rest, False)
 
 
 def _decode(self: Any, rel_codes: Tensor, boxes: list[Tensor]) -> Tensor:
