@@ -3,7 +3,7 @@ project(opkiln VERSION 0.1.0 LANGUAGES CXX)
 
 option(OPKILN_TORCH "Build the PyTorch adapter" ${PROJECT_IS_TOP_LEVEL})
 option(OPKILN_EXECUTORCH "Build the ExecuTorch adapter" ON)
-option(OPKILN_EXECUTORCH_METAL "Run large ops of ExecuTorch programs on an Apple GPU" OFF)
+option(OPKILN_EXECUTORCH_METAL "Run large ops of any ExecuTorch program on an Apple GPU" OFF)
 option(OPKILN_RUNNER "Build opkiln-run, which needs ExecuTorch's wheel" ${PROJECT_IS_TOP_LEVEL})
 option(OPKILN_TESTS "Build the C++ tests and benchmarks, and make warnings errors" OFF)
 option(OPKILN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -43,7 +43,8 @@ add_library(opkiln_core STATIC ${core_sources})
 target_include_directories(opkiln_core PUBLIC src)
 target_link_libraries(opkiln_core PUBLIC opkiln::headers)
 
-add_library(opkiln_graph STATIC src/graph/executor.cpp src/graph/graph.cpp src/graph/memory_plan.cpp)
+# Objects, so that the archive of an adapter holds them.
+add_library(opkiln_graph OBJECT src/graph/executor.cpp src/graph/graph.cpp src/graph/memory_plan.cpp)
 target_link_libraries(opkiln_graph PUBLIC opkiln_core)
 
 # A glob, so that a new op edits nothing outside its folder.
@@ -58,6 +59,7 @@ if(NOT PROJECT_IS_TOP_LEVEL)
   set_target_properties(opkiln_ops PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
+add_subdirectory(src/runtimes/metal)
 if(OPKILN_TORCH)
   add_subdirectory(src/runtimes/torch)
   opkiln_add_ops(opkiln_bench SOURCES src/bench/read_memory.cpp src/bench/read_memory_simd.cpp

@@ -14,6 +14,8 @@ DEFINES ?=
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# With the default shell, the make of macOS runs simple commands itself, on the old PATH.
+SHELL := bash
 export CMAKE_GENERATOR := Ninja
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
@@ -35,7 +37,7 @@ REPORTS := $(CURDIR)/build/reports
 CTEST = ctest --output-on-failure --parallel 2
 # Idle threads must sleep, or they would take the other process's core.
 PYTEST_IN_PARALLEL = OMP_WAIT_POLICY=passive python -m pytest --numprocesses 2 --dist loadfile
-NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu' '*.cuh' '*.metal' '*.mm')
+NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.cpp' '*.h' '*.cu' '*.cuh' '*.metal')
 
 .PHONY: demo test venv install install-with-tests arm test-emulated lint format docs sanitize
 

@@ -15,11 +15,16 @@ if(OPKILN_CUDA STREQUAL "AUTO")
 endif()
 
 if(opkiln_wants_cuda)
-  # sm_80's PTX serves every later GPU. Hopper's own instructions need sm_90a.
+  # sm_80's PTX serves every later GPU. Hopper's own instructions need sm_90a, and so CUDA 12.
+  set(opkiln_picks_architectures OFF)
   if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+    set(opkiln_picks_architectures ON)
+    set(CMAKE_CUDA_ARCHITECTURES 80)
   endif()
   set(CMAKE_CUDA_STANDARD 17)
   enable_language(CUDA)
+  if(opkiln_picks_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 90a-real)
+  endif()
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 endif()

@@ -33,7 +33,9 @@ if(TARGET opkiln-run)
       list(APPEND search_path "${origin}/../${packages}/opkiln/lib")
     endforeach()
   endforeach()
-  set_target_properties(opkiln-run PROPERTIES INSTALL_RPATH "${search_path}")
+  # The linker writes them, since Apple's leaves too little room to add them later.
+  set_target_properties(opkiln-run PROPERTIES INSTALL_RPATH "${search_path}"
+    BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS opkiln-run RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
 endif()
 

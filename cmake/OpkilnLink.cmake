@@ -19,7 +19,8 @@ function(_opkiln_import_ops name folder)
   endif()
 endfunction()
 
-# Reads with no Python: a FlatBuffer holds each name between zero bytes.
+# Reads with no Python: a FlatBuffer holds each name between zero bytes. In the delegate's graph,
+# a count of at most 32 follows it.
 function(_opkiln_read_operators program result)
   if(NOT EXISTS "${program}" OR IS_DIRECTORY "${program}")
     message(FATAL_ERROR "opkiln_link_ops: there is no file ${program}")
@@ -34,7 +35,8 @@ function(_opkiln_read_operators program result)
     math(EXPR size "0x${CMAKE_MATCH_4}${CMAKE_MATCH_3}${CMAKE_MATCH_2}${CMAKE_MATCH_1}")
     set(limit LIMIT_INPUT ${size})
   endif()
-  file(STRINGS "${program}" names ${limit} REGEX "^[A-Za-z0-9_]+::[A-Za-z0-9_]+$")
+  file(STRINGS "${program}" names ${limit} REGEX "^[A-Za-z0-9_]+::[A-Za-z0-9_]+[\t ]?$")
+  list(TRANSFORM names STRIP)
   set(${result} ${names} PARENT_SCOPE)
 endfunction()
 

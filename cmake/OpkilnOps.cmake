@@ -93,6 +93,12 @@ function(_opkiln_add_ops name)
     endforeach()
   endif()
 
+  if(XCODE)
+    set(stub "${CMAKE_CURRENT_BINARY_DIR}/${name}_ops_stub.cpp")
+    file(CONFIGURE OUTPUT "${stub}" CONTENT "// Xcode makes no library of object files alone.\n")
+    list(APPEND objects "${stub}")
+  endif()
+
   add_library(${name}_ops SHARED ${objects})
   target_link_libraries(${name}_ops PUBLIC opkiln::headers PRIVATE ${name}_ops_options)
   if(NOT name STREQUAL "opkiln")

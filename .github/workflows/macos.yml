@@ -31,16 +31,20 @@ jobs:
         run: |
           status=0
           for shader in build/dev/opkiln_metal/*.metal; do
-            xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -c "$shader" -o "$shader.air" &&
-              xcrun -sdk macosx metallib "$shader.air" -o "$shader.metallib" || status=1
+            # The delegate asks for 3.1. PyTorch asks for that or a later one.
+            for version in 3.1 3.2; do
+              xcrun -sdk macosx metal -std=metal$version -fno-fast-math -c "$shader" -o "$shader.air" &&
+                xcrun -sdk macosx metallib "$shader.air" -o "$shader.metallib" || status=1
+            done
           done
           exit "$status"
 
       - name: Check the CPU kernels
         run: .venv/bin/opkiln check --device cpu
 
-      # A hosted runner's GPU is virtual, and may lack features of a real one.
+      # A hosted runner's GPU is virtual, and has no SIMD-group reductions or matrices.
       - name: Check the Metal kernels
+        if: runner.environment == 'self-hosted'
         env:
           MTL_DEBUG_LAYER: "1"
         run: .venv/bin/opkiln check --device mps

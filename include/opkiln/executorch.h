@@ -22,6 +22,10 @@ OPKILN_EXPORT Status register_with_executorch(const detail::OpTable* library);
 // code. Reading the text clears it; the pointer lasts until the thread's next call.
 OPKILN_EXPORT const char* take_executorch_error();
 
+// Null if a program that was exported for Metal runs on this machine's GPU. Otherwise it runs on
+// the CPU, and this says why.
+OPKILN_EXPORT const char* why_not_on_metal();
+
 // Takes the bytes of a .pte that failed to load. Returns a line for each operator or delegate that
 // it needs and that is not registered, with what to link; "" if there is none or the file is
 // unreadable. The pointer lasts until the thread's next call.

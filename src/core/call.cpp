@@ -71,6 +71,7 @@ Status call(const Operator& op, Frame& frame, Host& host, Isa isa) {
   const detail::KernelSpec* kernel = select_kernel(op, lead.device, isa);
   if (kernel == nullptr) return missing_kernel(op, lead.device);
   OPKILN_TRY(host.enter_device(lead));
+  OPKILN_TRY(host.enter_call(op, frame));
   host.set_isa(isa);
 
   const auto prepare = [&](int begin, int end) {

@@ -13,6 +13,9 @@ class Host : public Context {
   // Makes the device of `view` current. Called once, before any allocation.
   virtual Status enter_device(const TensorView& /*view*/) { return Status::success(); }
 
+  // Called after that, and before the op's own check may read a value.
+  virtual Status enter_call(const Operator& /*op*/, Frame& /*frame*/) { return Status::success(); }
+
   // Gives an output its data; the rest of `view` is set.
   virtual Status allocate_output(int index, TensorView& view) = 0;
 

@@ -36,7 +36,7 @@ function(add_metal_test name filter)
   add_test(NAME ${name} COMMAND opkiln_tests --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OPKILN_TEST_METAL=1)
 endfunction()
-add_metal_test(metal_linear_test "*Linear*Reference*-DenseLinear.*")
+add_metal_test(metal_linear_test "*Linear*Reference*")
 add_metal_test(metal_other_ops_test "*Reference*:Metal.*-*Linear*Reference*")
 add_metal_test(metal_emulator_test "Emulator.*")
 
@@ -52,12 +52,13 @@ if(TARGET opkiln_torch)
   target_link_libraries(mock_mps PRIVATE metal_emulator ${CMAKE_DL_LIBS})
 endif()
 
-# The ExecuTorch adapter as OPKILN_EXECUTORCH_METAL builds it, with the emulator for gpu.mm.
+# The ExecuTorch adapter as OPKILN_EXECUTORCH_METAL builds it, with the emulator for gpu.cpp.
 if(TARGET opkiln_executorch)
-  set(runtimes "${PROJECT_SOURCE_DIR}/src/runtimes")
-  add_library(executorch_on_emulator SHARED hosts/gpu.cpp "${runtimes}/metal/offload.cpp"
-    "${runtimes}/executorch/adapter.cpp" "${runtimes}/executorch/needs.cpp")
+  get_target_property(sources opkiln_executorch SOURCES)
+  list(TRANSFORM sources REPLACE "^([^/])" "${PROJECT_SOURCE_DIR}/src/runtimes/executorch/\\1")
+  add_library(executorch_on_emulator SHARED hosts/gpu.cpp ${sources}
+    "${PROJECT_SOURCE_DIR}/src/runtimes/metal/offload.cpp")
   target_compile_definitions(executorch_on_emulator PRIVATE OPKILN_EXECUTORCH_METAL)
   target_link_libraries(executorch_on_emulator PRIVATE
-    metal_emulator opkiln_core opkiln_executorch_runtime opkiln_program_objects)
+    metal_emulator opkiln_graph opkiln_executorch_runtime opkiln_program_objects)
 endif()

@@ -29,21 +29,18 @@ def test_an_op_is_one_dispatch_and_its_shader_is_compiled_once(mps):
         torch.testing.assert_close(result, torch.ops.opkiln._swiglu(x.sin()))
 
 
-def test_only_the_ops_that_serve_a_cpu_lack_a_kernel():
-    ops = [op for op in registry.declarations() if op.library == "opkiln"]
-    missing = {op.name for op in ops if "mps" not in op.devices}
-    assert missing == {
-        "_add",
-        "_concatenate",
-        "_dense_linear",
-        "_one_sequence",
-        "_pack_codes",
-        "_quantize",
-        "_sample",
-        "_sample_rows",
-        "_scale",
-        "_take_rows",
-        "_take_runs",
+def test_the_ops_that_the_docs_promise_have_a_kernel():
+    """The C++ tests pass over an op that has none."""
+    found = {op.name for op in registry.declarations() if "mps" in op.devices}
+    rois = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+    assert found >= {
+        *("linear", "_linear_backward", "embedding", "int4mv", "_dense_linear", "erfinv"),
+        *("aqlm_linear", "_aqlm_linear_backward", "code2x8_lut_matmat", "nms", "nms_padded"),
+        *rois,
+        *(f"_{name}_backward" for name in rois),
+        *("_attention", "_rotary_angles", "_rms_norm", "_swiglu"),
+        *("_add", "_concatenate", "_scale", "_take_rows"),
+        *("_sdpa", "_layer_norm", "_linear_activation"),
     }
 
 

@@ -28,6 +28,6 @@ def run(options: argparse.Namespace) -> None:
             file=sys.stderr,
         )
     with working_on("Exporting"):
-        model.export(options.output)
+        model.export(options.output, options.target)
     size = options.output.stat().st_size / 1e6
     print(f"wrote {options.output}: {size:.1f} MB, for a context of {model.export_context} tokens")

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from opkiln._base.files import PathLike, check_writable
 from opkiln._executorch.branches import copy_branch_results, has_branches
 from opkiln._executorch.convolutions import batches_of, quantize_convolutions, without_star_args
+from opkiln._executorch.devices import check_export_device
 from opkiln._executorch.failures import explaining
 from opkiln._executorch.fusion import fuse_ops
 from opkiln._executorch.inference import contiguous_copy, for_inference
@@ -36,6 +37,7 @@ def export(
     dynamic_shapes: Any = None,
     partitioners: Sequence[Any] | None = None,
     *,
+    device: str = "cpu",
     check: bool = True,
     fuse: bool = True,
     calibration: Any = None,
@@ -52,6 +54,8 @@ def export(
         dynamic_shapes: as for ``torch.export.export``. Each dynamic size needs a maximum.
         partitioners: the delegates for ops that are not opkiln's. XNNPACK by default; ``[]`` leaves
             them to ExecuTorch's own kernels.
+        device: with ``"metal"``, declared ops that have Metal kernels go to opkiln's delegate,
+            which runs them on an Apple GPU, or on the CPU where there is none.
         check: whether to run the program on the examples first, and refuse it unless it gives the
             module's results.
         fuse: whether attention, norms and low-bit layers' activations become opkiln's fused ops,
@@ -60,7 +64,8 @@ def export(
             convolutions run in int8 in XNNPACK.
     """
     arguments = (module, example_inputs, Path(path), dynamic_shapes, partitioners)
-    write_program(*arguments, {}, check=check, fuse=fuse, calibration=calibration)
+    place = check_export_device(device)
+    write_program(*arguments, {}, device=place, check=check, fuse=fuse, calibration=calibration)
 
 
 def write_program(
@@ -71,6 +76,7 @@ def write_program(
     partitioners: Sequence[Any] | None,
     constants: Mapping[str, Any],
     caches: Collection[str] = (),
+    device: str = "cpu",
     check: bool = True,
     fuse: bool = True,
     calibration: Any = None,
@@ -91,6 +97,11 @@ def write_program(
     if calibration is not None and (has_other_delegates or not delegates):
         raise ValueError("calibration is for XNNPACK, so partitioners must be only that")
     batches = None if calibration is None else batches_of(calibration)
+    if device == "metal":
+        with quiet_dependencies():
+            from opkiln._executorch.partitioner import MetalPartitioner
+
+        delegates.insert(0, MetalPartitioner())
     inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     # Copies, since export would also take one tensor that is given twice for one input.
     inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))

@@ -1,5 +1,6 @@
 """Writes a graph as a .pte of kernels, in ExecuTorch's own schema and with its serializer."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from executorch.exir.tensor import make_allocation_info, scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 from executorch.extension.pytree import tree_flatten
 
+from opkiln._executorch.devices import METAL_DELEGATE
 from opkiln._executorch.export import CONSTANT_ALIGNMENT
 from opkiln._executorch.saving import save_program
-from opkiln._graph.graph import Call, Graph, Value
+from opkiln._graph.graph import Call, Graph, MemoryPlan, Value
 from opkiln._ops.declaration import tensors_in
 
 # The numbers of a method's two blocks of memory. The format reserves 0.
@@ -61,6 +63,12 @@ def _tensor(like: torch.Tensor | Value, constant: int = 0, place: Any = None) ->
     )
 
 
+def _plan_outputs(graph: Graph) -> MemoryPlan:
+    """The delegate has memory of its own for the other results."""
+    *offsets, total = itertools.accumulate(map(planned_bytes, graph.outputs), initial=0)
+    return MemoryPlan(dict(zip(graph.outputs, offsets, strict=True)), total)
+
+
 class _Method:
     """A method under construction. Its parts refer to each other by their place in ``_table``."""
 
@@ -72,9 +80,10 @@ class _Method:
         self._numbers: dict[Any, int] = {}
         self._operators: dict[str, int] = {}
         self._instructions: list[Any] = []
+        self._delegates: list[Any] = []
 
-    def add_graph(self, graph: Graph) -> None:
-        plan = graph.memory_plan
+    def add_graph(self, graph: Graph, is_delegated: bool) -> None:
+        plan = _plan_outputs(graph) if is_delegated else graph.memory_plan
         self._block_sizes = [0, plan.nbytes, 0]
         self._places = {
             it: make_allocation_info(_ACTIVATIONS, at) for it, at in plan.offsets.items()
@@ -83,7 +92,9 @@ class _Method:
             for value in values:
                 self._places[value] = make_allocation_info(block, self._block_sizes[block])
                 self._block_sizes[block] += planned_bytes(value)
-        for call in graph.calls:
+        if is_delegated:
+            self._add_delegate_call(graph)
+        for call in () if is_delegated else graph.calls:
             self._add_call(call)
 
     def finish(self, name: str, inputs: list[Value], result: Any) -> Any:
@@ -98,9 +109,16 @@ class _Method:
             outputs=ends[1],
             chains=[schema.Chain(*ends, self._instructions, None)],
             operators=[schema.Operator(name, "out") for name in self._operators],
-            delegates=[],
+            delegates=self._delegates,
             non_const_buffer_sizes=self._block_sizes,
         )
+
+    def _add_delegate_call(self, graph: Graph) -> None:
+        blob = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
+        self._delegates.append(schema.BackendDelegate(METAL_DELEGATE, blob, []))
+        tensors = (*graph.inputs, *graph.state, *graph.constants, *graph.outputs)
+        call = schema.DelegateCall(0, [self._number_of(it) for it in tensors])
+        self._instructions.append(schema.Instruction(call))
 
     def _add_call(self, call: Call) -> None:
         numbers = [self._number_of(it) for it in (*call.operands, *call.results)]
@@ -133,14 +151,16 @@ class _Method:
         return schema.Null() if item is None else _SCALARS[type(item)](item)
 
 
-def write_graph(graph: Graph, path: Path, constants: Mapping[str, Any]) -> None:
+def write_graph(
+    graph: Graph, path: Path, constants: Mapping[str, Any], device: str = "cpu"
+) -> None:
     """The graph becomes ``forward``, and each of ``constants`` a method that returns it.
 
-    The state gets memory, but no values.
+    The state gets memory, but no values. For Metal, the graph is one call of the delegate.
     """
     weights = _Weights()
     forward = _Method(weights)
-    forward.add_graph(graph)
+    forward.add_graph(graph, is_delegated := device == "metal")
     result = graph.outputs[0] if len(graph.outputs) == 1 else tuple(graph.outputs)
     methods = [forward.finish("forward", graph.inputs, result)]
     methods += [_Method(weights).finish(name, [], value) for name, value in constants.items()]
@@ -148,7 +168,7 @@ def write_graph(graph: Graph, path: Path, constants: Mapping[str, Any]) -> None:
         version=EXECUTORCH_SCHEMA_VERSION,
         execution_plan=methods,
         constant_buffer=weights.buffers,
-        backend_delegate_data=[],
+        backend_delegate_data=[schema.BackendDelegateInlineData(graph.stored)] * is_delegated,
         segments=[],
         constant_segment=schema.SubsegmentOffsets(segment_index=0, offsets=[]),
     )

@@ -15,6 +15,7 @@ class Need:
     name: str
     is_registered: bool
     remedy: str
+    is_delegated: bool  # Only the graphs of opkiln's delegate call it.
 
 
 def register_kernels() -> None:
@@ -34,4 +35,4 @@ def find_needs(path: Path) -> list[Need]:
     if error:
         raise ValueError(f"{path} {error}")
     rows = (line.split("\t") for line in lines)
-    return [Need(name, registered == "1", remedy) for name, registered, remedy in rows]
+    return [Need(name, known == "1", remedy, inside == "1") for name, known, inside, remedy in rows]

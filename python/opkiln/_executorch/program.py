@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import os
 import threading
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,10 @@ class Program:
         self._lock = threading.Lock()  # The program's memory serves one call at a time.
         self._reply = (ctypes.c_int64 * 2)()
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # For Python's own kind of OSError.
-        address, *names = self._ask("open", os.fsencode(path), bool(mmap))
+        address, notice, *names = self._ask("open", os.fsencode(path), bool(mmap))
         self._handle = _Handle(address)
+        if notice:
+            warnings.warn(notice, stacklevel=3)
         self.method_names: tuple[str, ...] = tuple(names)
         self._traced: dict[str, list[Any]] = {}  # A method's count of inputs, then its outputs.
         # All now, since the file may change. Another method's fault is raised if it is called.

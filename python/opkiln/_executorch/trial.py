@@ -132,7 +132,12 @@ def _own_copy(value: Any) -> Any:
 
 
 def _outputs_of(path: Path, inputs: tuple[Any, ...]) -> list[Any]:
-    return Program(path, mmap=True)(*map(_own_copy, torch_internals.tree_leaves(inputs)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", ".* was exported for Metal"
+        )  # Often not where it is made.
+        program = Program(path, mmap=True)
+    return program(*map(_own_copy, torch_internals.tree_leaves(inputs)))
 
 
 def _shake(inputs: tuple[Any, ...], seed: int) -> tuple[Any, ...]:

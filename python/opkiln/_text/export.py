@@ -17,7 +17,7 @@ from opkiln._text import methods
 from opkiln._text.model import TextModel
 
 
-def export_text_model(model: TextModel, path: Path, context: int) -> None:
+def export_text_model(model: TextModel, path: Path, context: int, device: str = "cpu") -> None:
     native.executorch_adapter()
     check_writable(path)
     check_spares_sources(path, model.sources)
@@ -31,7 +31,7 @@ def export_text_model(model: TextModel, path: Path, context: int) -> None:
             stacklevel=3,
         )
     if isinstance(decoder, FusedDecoder):
-        _write_fused(decoder, path, context, max_tokens, constants)
+        _write_fused(decoder, path, context, max_tokens, constants, device)
         return
     if not hasattr(decoder, "as_module"):
         raise ValueError(f"{model.name} is already exported")
@@ -46,11 +46,17 @@ def export_text_model(model: TextModel, path: Path, context: int) -> None:
         None,
         constants,
         {name for name, _ in module.cache.named_buffers("cache")},
+        device,
     )
 
 
 def _write_fused(
-    decoder: FusedDecoder, path: Path, context: int, max_tokens: int, constants: dict[str, Any]
+    decoder: FusedDecoder,
+    path: Path,
+    context: int,
+    max_tokens: int,
+    constants: dict[str, Any],
+    device: str,
 ) -> None:
     with quiet_dependencies():
         from opkiln._executorch.graph_writer import planned_bytes, write_graph
@@ -68,7 +74,7 @@ def _write_fused(
         graph = dataclasses.replace(graph, state=list(dict.fromkeys(fleeting + graph.state)))
         own[methods.MAX_REWIND] = max_rewind
         own[methods.FLEETING_BYTES] = sum(map(planned_bytes, fleeting))
-    write_graph(graph, path, own | constants)
+    write_graph(graph, path, own | constants, device)
 
 
 def _constants(model: TextModel, context: int, max_tokens: int) -> dict[str, Any]:

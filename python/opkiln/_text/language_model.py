@@ -13,6 +13,7 @@ import torch
 from opkiln._base.checks import check_device, check_integer
 from opkiln._base.files import PathLike
 from opkiln._base.limits import EXPORT_CONTEXT, MAX_CACHE_TOKENS, MAX_CONTEXT, MAX_SEQUENCES
+from opkiln._executorch.devices import check_export_device
 from opkiln._models.caches import Pool
 from opkiln._text.answer import Answer, StreamedAnswer
 from opkiln._text.capacity import usual_cache_tokens, usual_sequences
@@ -199,10 +200,13 @@ class LanguageModel:
         return job.logits()
 
     def export(self, path: PathLike, device: str = "cpu") -> None:
-        """Writes a .pte that also holds the tokenizer, chat template, stops and penalties."""
-        if device != "cpu":
-            raise ValueError(f"device must be 'cpu', where a .pte runs, got {device!r}")
-        export_text_model(self._model, Path(path).expanduser(), self.export_context)
+        """Writes a .pte that also holds the tokenizer, chat template, stops and penalties.
+
+        Args:
+            device: ``"cpu"``, or ``"metal"``, which runs on the CPU if it must, and says so.
+        """
+        place = check_export_device(device)
+        export_text_model(self._model, Path(path).expanduser(), self.export_context, place)
 
     def _begin(self, prompt: Prompt) -> Generation:
         ids = self.encode(prompt)

@@ -19,6 +19,10 @@ enum : int {
   kMatrixOutputs = 64,
   kMatrixInputs = 32,
 
+  // A threadgroup of attention has kMatrixThreads. Its tiles of scores are square.
+  kAttentionSide = 32,
+  kAttentionFeatures = 128,
+
   // A threadgroup that reduces one row.
   kRowThreads = 256,
 };

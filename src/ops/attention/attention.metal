@@ -1,5 +1,5 @@
 // AttentionShape in attention.h says where things lie.
-#include "kernels/metal/tensors.metal.h"
+#include "kernels/metal/attend.metal.h"
 
 using namespace opkiln;
 
@@ -134,14 +134,94 @@ kernel void rotate_heads(device const void* qkv, device const float* angles,
   }
 }
 
+#define OPKILN_ATTEND_PARAMETERS                                                               \
+  device const float *queries, device const half *keys, device const half *values,             \
+      device const void *sinks, device void *y, constant ulong &dtypes, constant float &scale, \
+      constant float &value_scale, constant float &soft_cap, constant float &query_growth,     \
+      constant int &growth_period, OPKILN_SHAPE_PARAMETERS
+
+struct Scoring {
+  float scale;
+  float soft_cap;
+  float query_growth;
+  int growth_period;
+
+  float factor_at(int position) const {
+    if (query_growth == 0.0F) return scale;
+    return scale *
+           fma(query_growth, precise::log(static_cast<float>(1 + position / growth_period)), 1.0F);
+  }
+  float capped(float score) const {
+    return soft_cap > 0.0F ? soft_cap * precise::tanh(score / soft_cap) : score;
+  }
+};
+
+// A tile of the tokens of a lone run, from `shape.token`.
+struct CachedHead {
+  Shape shape;
+  Scoring scoring;
+  device const float* queries;
+  device const half* keys;
+  device const half* values;
+  WritableFloats y;
+  float value_scale;
+  float sink_score;
+  int head;
+  int key_head;
+  int rows;
+  int depth;
+  int width;
+  int first;
+  int end;
+
+  long result_at(int row, int d) const { return shape.query_at(row * shape.heads + head) + d; }
+  float query(int row, int d) const { return queries[result_at(row, d)]; }
+  float key(int at, int d) const { return float(keys[shape.key_at(key_head, at) + d * kKeyBlock]); }
+  float value(int at, int d) const { return float(values[shape.value_at(key_head, at) + d]); }
+  float sink() const { return sink_score; }
+
+  float score(int row, int at, float dot) const {
+    const int position = shape.own_position() + row;
+    const bool is_seen = at <= position && position - at < shape.window;
+    return is_seen ? scoring.capped(dot * scoring.factor_at(position)) : -INFINITY;
+  }
+  void write(int row, int d, float sum, float total) const {
+    y.set(result_at(row, d), end > first ? sum / (total * value_scale) : 0.0F);
+  }
+};
+
+// For a prompt: a threadgroup for each head, tile of tokens and part of the features.
+kernel void attend_tiles(OPKILN_ATTEND_PARAMETERS, uint3 group [[threadgroup_position_in_grid]],
+                         uint index [[thread_index_in_threadgroup]]) {
+  threadgroup AttentionPanels panels;
+  Shape shape = OPKILN_SHAPE;
+  shape.token *= kSide;
+  const int rows = min(int(kSide), size_and_tokens.y - static_cast<int>(shape.token));
+  const bool fits = shape.fits() && shape.run.tokens == size_and_tokens.y;
+  const Floats sink = {sinks, dtype_at(dtypes, 3)};
+  const int own = group.x;
+  const CachedHead head = {shape,
+                           {scale, soft_cap, query_growth, growth_period},
+                           queries,
+                           keys,
+                           values,
+                           {y, dtype_at(dtypes, 0)},
+                           value_scale,
+                           sink.exists() ? sink[own] : -INFINITY,
+                           own,
+                           own / (shape.heads / shape.key_heads),
+                           rows,
+                           shape.size,
+                           shape.size,
+                           fits ? max(shape.own_position() - shape.window + 1, 0) : 0,
+                           fits ? shape.own_position() + rows : 0};
+  attend_tile(panels, head, group.z * tiles::kAttentionFeatures, index);
+}
+
 // A threadgroup for each query. Its SIMD groups interleave runs of 32 positions, each with a
 // softmax of its own that it rescales as it goes. A lane scores one position, then mixes a few
 // features.
-kernel void attend(device const float* queries, device const half* keys, device const half* values,
-                   device const void* sinks, device void* y, constant ulong& dtypes,
-                   constant float& scale, constant float& value_scale, constant float& soft_cap,
-                   constant float& query_growth, constant int& growth_period,
-                   OPKILN_SHAPE_PARAMETERS, uint2 group [[threadgroup_position_in_grid]],
+kernel void attend(OPKILN_ATTEND_PARAMETERS, uint2 group [[threadgroup_position_in_grid]],
                    uint index [[thread_index_in_threadgroup]]) {
   const int simdgroups = tiles::kVectorSimdgroups;
   threadgroup float weights[simdgroups][tiles::kLanes];
@@ -161,8 +241,7 @@ kernel void attend(device const float* queries, device const half* keys, device 
   const int key_head = group.x / (shape.heads / shape.key_heads);
   const int last = shape.own_position();
   const int first = max(last - shape.window + 1, 0);
-  const float gain =
-      1.0F + query_growth * precise::log(static_cast<float>(1 + last / growth_period));
+  const Scoring scoring = {scale, soft_cap, query_growth, growth_period};
 
   const Floats sink = {sinks, dtype_at(dtypes, 3)};
   const bool has_sink = sink.exists() && own == 0;
@@ -178,8 +257,7 @@ kernel void attend(device const float* queries, device const half* keys, device 
       for (int d = 0; d < shape.size; ++d) {
         score = fma(queries[query + d], float(key[d * kKeyBlock]), score);
       }
-      score *= scale * gain;
-      if (soft_cap > 0.0F) score = soft_cap * precise::tanh(score / soft_cap);
+      score = scoring.capped(score * scoring.factor_at(last));
     }
     const float new_peak = fmax(peak, simd_max(score));
     const float decay = precise::exp(peak - new_peak);

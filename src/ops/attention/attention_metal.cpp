@@ -15,6 +15,7 @@ static_assert(kKeyBlock == 16 && kPage == 128 && kMaxHeadSize == 512,
               "attention.metal has its own copies");
 
 constexpr double kWorkPerAngle = 30;
+constexpr int64_t kMostLoneTokens = 8;  // An estimate of where a padded tile becomes quicker.
 
 int64_t listed_runs(const TensorView& position) {
   return position.rank == 2 ? position.size(0) : 0;
@@ -75,8 +76,14 @@ Status attention(const AttentionArgs& args, Context& context) {
                               size_and_tokens,
                               capacity_and_window}));
   }
-  return metal::launch(context, kShader, "attend",
-                       {{shape.heads, shape.tokens}, {tiles::kVectorSimdgroups * tiles::kLanes}},
+  const bool has_tiles = listed <= 1 && shape.tokens > kMostLoneTokens;
+  const metal::Grid by_tiles = {{shape.heads, ceil_div(shape.tokens, tiles::kAttentionSide),
+                                 ceil_div(shape.size, tiles::kAttentionFeatures)},
+                                {tiles::kMatrixThreads}};
+  const metal::Grid by_tokens = {{shape.heads, shape.tokens},
+                                 {tiles::kVectorSimdgroups * tiles::kLanes}};
+  return metal::launch(context, kShader, has_tiles ? "attend_tiles" : "attend",
+                       has_tiles ? by_tiles : by_tokens,
                        {queries, args.key_cache, args.value_cache, args.sinks, args.y, dtypes,
                         args.scale / args.key_scale, args.value_scale, args.soft_cap.value_or(0),
                         args.query_growth, args.growth_period, args.position, listed, args.pages,

@@ -26,13 +26,18 @@ char* copy_row(const TensorView& source, int64_t row, char* target) {
   return std::copy_n(source.as<char>() + row * row_bytes(source), row_bytes(source), target);
 }
 
-Status take_rows(const TakeRowsArgs& args, Context& context) {
+Status check_take_rows(const TakeRowsArgs& args, Context& /*context*/) {
   const auto* indices = args.indices.as<int64_t>();
-  for (int64_t at = 0; at < args.indices.numel(); ++at) {
+  for (int64_t at = 0; args.indices.device == Device::kCpu && at < args.indices.numel(); ++at) {
     OPKILN_REQUIRE(indices[at] >= 0 && indices[at] < args.x.size(0),
                    "indices must be from 0 to %" PRId64 ", got %" PRId64, args.x.size(0) - 1,
                    indices[at]);
   }
+  return Status::success();
+}
+
+Status take_rows(const TakeRowsArgs& args, Context& context) {
+  const auto* indices = args.indices.as<int64_t>();
   for_each_row(args.rows, context,
                [&](int64_t row, char* target) { copy_row(args.x, indices[row], target); });
   return Status::success();
@@ -132,6 +137,7 @@ OPKILN_OP(_take_rows, TakeRowsArgs) {
   op.input(&TakeRowsArgs::indices, "indices", "[...]", DType::kInt64,
            "The rows to read. One out of range is an error on the CPU, and gives zeros on a GPU.");
   op.output(&TakeRowsArgs::rows, "rows", "[..., D]", dtype_of("x"), "One row for each index.");
+  op.check(check_take_rows);
   op.kernel(Device::kCpu, take_rows);
 }
 

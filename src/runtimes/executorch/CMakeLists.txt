@@ -32,26 +32,20 @@ else()
 endif()
 
 # Python loads it as a shared library. An app links it statically, beside its one runtime.
+set(sources adapter.cpp delegate.cpp needs.cpp tensors.cpp ../metal/command_list.cpp
+  ../metal/graph_host.cpp)
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
-  add_library(opkiln_executorch SHARED adapter.cpp needs.cpp)
+  add_library(opkiln_executorch SHARED ${sources})
 else()
-  add_library(opkiln_executorch STATIC adapter.cpp needs.cpp)
+  add_library(opkiln_executorch STATIC ${sources})
 endif()
 target_link_libraries(opkiln_executorch PUBLIC opkiln::headers opkiln_executorch_runtime
-                                        PRIVATE opkiln_core)
+                                        PRIVATE opkiln_graph opkiln_metal_gpu)
 if(MAX_KERNEL_NUM)
   target_compile_definitions(opkiln_executorch PRIVATE MAX_KERNEL_NUM=${MAX_KERNEL_NUM})
 endif()
 if(OPKILN_EXECUTORCH_METAL)
-  if(NOT APPLE)
-    message(FATAL_ERROR "OPKILN_EXECUTORCH_METAL needs macOS or iOS; turn it off for this system.")
-  endif()
-  # Apple's C++ compiler takes a .mm file as Objective-C++, so no language need be enabled.
-  target_sources(opkiln_executorch PRIVATE ../metal/gpu.mm ../metal/offload.cpp)
-  set_source_files_properties(../metal/gpu.mm PROPERTIES COMPILE_OPTIONS -fobjc-arc)
+  target_sources(opkiln_executorch PRIVATE ../metal/offload.cpp)
   target_compile_definitions(opkiln_executorch PRIVATE OPKILN_EXECUTORCH_METAL)
-  # Without CoreGraphics, a command-line program on macOS is given no default device.
-  target_link_libraries(opkiln_executorch PRIVATE
-    "-framework CoreGraphics" "-framework Foundation" "-framework Metal")
 endif()
 add_library(opkiln::executorch ALIAS opkiln_executorch)

@@ -2,20 +2,22 @@
 #include "opkiln/executorch.h"
 
 #include <executorch/runtime/core/event_tracer_hooks.h>
-#include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 #include <executorch/runtime/kernel/kernel_runtime_context.h>
 #include <executorch/runtime/kernel/operator_registry.h>
 #include <executorch/runtime/kernel/thread_parallel_interface.h>
 #include <executorch/runtime/platform/runtime.h>
 
-#include <cinttypes>
 #include <string>
 
 #include "core/call.h"
 #include "core/registry.h"
+#include "runtimes/executorch/adapter.h"
+#include "runtimes/executorch/delegate.h"
 #include "runtimes/executorch/dtypes.h"
 #include "runtimes/executorch/needs.h"
+#include "runtimes/executorch/tensors.h"
 #include "runtimes/executorch/threads.h"
+#include "runtimes/metal/gpu.h"
 
 #if defined(OPKILN_EXECUTORCH_METAL)
 #include "runtimes/metal/offload.h"
@@ -40,11 +42,6 @@ constexpr size_t kRegistryCapacity = 2000;
 
 thread_local std::string last_error;
 
-core::Registry& registry() {
-  static auto* instance = new core::Registry;
-  return *instance;
-}
-
 // A stack holds the inputs, the outputs, and a slot for the returned value. A program that was
 // exported before the op gained its last inputs has fewer, so outputs count from the end.
 et::EValue& output_of(const core::Operator& op, Stack stack, int index) {
@@ -64,31 +61,11 @@ class ExecuTorchHost final : public core::Host {
   Status allocate_output(int index, TensorView& view) override {
     const char* name = op_.args[index].name;
     OPKILN_REQUIRE(output(index).isTensor(), "the program gives no tensor for %s", name);
-    const Tensor& tensor = output(index).toTensor();
-    const DType planned = from_scalar_type(tensor.scalar_type());
-    OPKILN_REQUIRE(planned == view.dtype && tensor.dim() == view.rank,
-                   "%s is %s with %d dimensions, but the program planned %s with %d", name,
-                   name_of(view.dtype), view.rank, name_of(planned),
-                   static_cast<int>(tensor.dim()));
-    OPKILN_TRY(shrink_output(index, view));
-    TensorView laid_out = view;
-    std::copy_n(tensor.strides().data(), view.rank, laid_out.strides);
-    OPKILN_REQUIRE(laid_out.is_contiguous(), "the program must plan %s as contiguous", name);
-    view.data = tensor.mutable_data_ptr();
-    OPKILN_REQUIRE(view.data != nullptr || view.numel() == 0, "%s has no memory", name);
-    return Status::success();
+    return prepare_output(output(index).toTensor(), name, view);
   }
 
   Status shrink_output(int index, const TensorView& view) override {
-    ::executorch::aten::SizesType sizes[kMaxRank];
-    std::copy_n(view.sizes, view.rank, sizes);
-    const bool resized =
-        std::equal(sizes, sizes + view.rank, view.sizes) &&
-        et::resize_tensor(output(index).toTensor(), {sizes, static_cast<size_t>(view.rank)}) ==
-            et::Error::Ok;
-    OPKILN_REQUIRE(resized, "%s needs %" PRId64 " elements, which the program was not exported for",
-                   op_.args[index].name, view.numel());
-    return Status::success();
+    return resize(output(index).toTensor(), op_.args[index].name, view);
   }
 
 #if defined(OPKILN_EXECUTORCH_METAL)
@@ -112,8 +89,7 @@ class ExecuTorchHost final : public core::Host {
   }
 
   void run_workers(int workers, void* data, Work work) override {
-    const auto run = [&](int64_t begin, int64_t /*end*/) { work(data, static_cast<int>(begin)); };
-    if (!::executorch::extension::parallel_for(0, workers, 1, run)) work(data, 0);
+    run_on_pool(workers, data, work);
   }
 
   const core::Operator& op_;
@@ -125,12 +101,7 @@ class ExecuTorchHost final : public core::Host {
 Status read_tensor(const Tensor& tensor, const Argument& arg, core::Frame& frame) {
   TensorView* view = nullptr;
   OPKILN_TRY(frame.emplace_tensor(arg, tensor.dim(), view));
-  view->data = tensor.mutable_data_ptr();
-  view->dtype = from_scalar_type(tensor.scalar_type());
-  std::copy_n(tensor.sizes().data(), view->rank, view->sizes);
-  std::copy_n(tensor.strides().data(), view->rank, view->strides);
-  OPKILN_REQUIRE(view->data != nullptr || view->numel() == 0, "%s has no memory", arg.name);
-  return Status::success();
+  return describe(tensor, arg.name, *view);
 }
 
 Status read_list(::executorch::aten::ArrayRef<int64_t> values, const Argument& arg,
@@ -212,8 +183,7 @@ __attribute__((noinline)) void run_slot(int slot, et::KernelRuntimeContext& cont
   const bool is_traced = context.internal_event_tracer() != nullptr;
   const Status status = is_traced ? run_traced(op, context, stack) : run(op, context, stack);
   if (status.ok()) return;
-  last_error = op.full_name + ": " + status.message();
-  ET_LOG(Error, "%s", last_error.c_str());
+  report_error(op.full_name + ": " + status.message());
   context.fail(et::Error::InvalidArgument);
 }
 
@@ -236,11 +206,23 @@ Status install(const core::Operator& op, int slot) {
 }
 
 }  // namespace
+
+core::Registry& registry() {
+  static auto* instance = new core::Registry;
+  return *instance;
+}
+
+void report_error(std::string text) {
+  last_error = std::move(text);
+  ET_LOG(Error, "%s", last_error.c_str());
+}
+
 }  // namespace executorch_runtime
 
 Status register_with_executorch(const detail::OpTable* library) {
   namespace adapter = executorch_runtime;
   ::executorch::runtime::runtime_init();
+  OPKILN_TRY(adapter::register_delegate());
   return adapter::registry().add(
       library, {adapter::is_taken, adapter::install, core::BackwardOps::kMayBeAbsent});
 }
@@ -250,6 +232,8 @@ const char* take_executorch_error() {
   taken = std::exchange(executorch_runtime::last_error, {});
   return taken.c_str();
 }
+
+const char* why_not_on_metal() { return metal::gpu::why_unavailable(); }
 
 const char* explain_missing_operators(const void* program, size_t size) {
   thread_local std::string text;
@@ -281,7 +265,8 @@ OPKILN_EXPORT const char* opkiln_executorch_list_needs(const void* program, size
   std::vector<executorch_runtime::Need> needs;
   text = executorch_runtime::find_needs(program, size, needs).message();
   for (const executorch_runtime::Need& need : needs) {
-    text += "\n" + need.name + (need.is_registered ? "\t1\t" : "\t0\t") + need.remedy;
+    text += "\n" + need.name + (need.is_registered ? "\t1" : "\t0") +
+            (need.is_delegated ? "\t1\t" : "\t0\t") + need.remedy;
   }
   return text.c_str();
 }

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/graph.h"
+#include "runtimes/executorch/delegate.h"
 #include "runtimes/executorch/schema.h"
 
 namespace opkiln::executorch_runtime {
@@ -36,9 +38,26 @@ std::string operator_remedy(const std::string& name) {
 }
 
 std::string delegate_remedy(const std::string& name) {
+  if (name == kMetalDelegate) return "call opkiln::register_with_executorch first";
   return name == "XnnpackBackend"
              ? "link executorch::backend_xnnpack (xnnpack_backend in a source build)"
              : "link this delegate's library, or export without its partitioner";
+}
+
+// A graph that can't be read has its own message when it is loaded.
+void add_graph_operators(FlatBuffer& buffer, FlatBuffer::Table delegate,
+                         std::set<std::string>& operators) {
+  const auto blobs = buffer.tables(buffer.root(), schema::program::kDelegateData);
+  const FlatBuffer::Table processed = buffer.child(delegate, schema::delegate::kProcessed);
+  const auto index = buffer.number<uint32_t>(processed, 1);
+  if (buffer.number<uint8_t>(processed, 0) != 0 || index >= blobs.size()) return;
+  const std::string_view blob = buffer.bytes(blobs[index], 0);
+  graph::Graph graph;
+  if (!graph::read_graph(blob.data(), blob.size(), graph).ok()) return;
+  for (const graph::Call& call : graph.calls) {
+    const auto is_plain = [](unsigned char c) { return c > ' ' && c <= '~'; };
+    if (std::all_of(call.op.begin(), call.op.end(), is_plain)) operators.insert(call.op + ".out");
+  }
 }
 
 }  // namespace
@@ -54,19 +73,26 @@ Status find_needs(const void* program, size_t size, std::vector<Need>& needs) {
   OPKILN_REQUIRE(schema::is_program(bytes), "is not an ExecuTorch program");
   FlatBuffer buffer(bytes);
   std::set<std::string> operators;
+  std::set<std::string> delegated;
   std::set<std::string> delegates;
   for (const auto plan : buffer.tables(buffer.root(), schema::program::kPlans)) {
     for (const auto op : buffer.tables(plan, schema::plan::kOperators)) {
       operators.insert(schema::operator_name(buffer, op));
     }
     for (const auto delegate : buffer.tables(plan, schema::plan::kDelegates)) {
-      delegates.insert(buffer.name(delegate, schema::delegate::kId));
+      const std::string name =
+          *delegates.insert(buffer.name(delegate, schema::delegate::kId)).first;
+      if (name == kMetalDelegate) add_graph_operators(buffer, delegate, delegated);
     }
   }
   OPKILN_REQUIRE(!buffer.damaged(), "is truncated or damaged");
   needs.clear();
   for (const std::string& name : operators) {
     needs.push_back({name, false, has_kernel(name), operator_remedy(name)});
+  }
+  for (const std::string& name : delegated) {
+    if (operators.count(name) != 0) continue;
+    needs.push_back({name, false, has_kernel(name), operator_remedy(name), /*is_delegated=*/true});
   }
   for (const std::string& name : delegates) {
     const bool is_registered = et::get_backend_class(name.c_str()) != nullptr;

@@ -13,10 +13,11 @@ struct Need {
   std::string name;  // An operator, as in "opkiln::linear.out", or a delegate.
   bool is_delegate = false;
   bool is_registered = false;
-  std::string remedy;  // What to import or link.
+  std::string remedy;         // What to import or link.
+  bool is_delegated = false;  // Only the graphs of opkiln's delegate call it.
 };
 
-// Sorted, and over all of the program's methods. It is safe on a damaged file.
+// Over all of the program's methods. It is safe on a damaged file.
 Status find_needs(const void* program, size_t size, std::vector<Need>& needs);
 
 // ExecuTorch's own lookup logs each miss as an error.

@@ -43,6 +43,12 @@ inline bool resize_pool(int threads) {
   return pool_size() == threads;
 }
 
+// As Context::run_workers.
+inline void run_on_pool(int workers, void* data, void (*work)(void* data, int worker)) {
+  const auto run = [&](int64_t begin, int64_t /*end*/) { work(data, static_cast<int>(begin)); };
+  if (!::executorch::extension::parallel_for(0, workers, 1, run)) work(data, 0);
+}
+
 inline bool is_in_parallel_for() {
 #if defined(ET_USE_THREADPOOL)
   return ::executorch::extension::threadpool::NoThreadPoolGuard::is_enabled();

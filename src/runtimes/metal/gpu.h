@@ -1,4 +1,4 @@
-// All that the ExecuTorch host asks of Metal. gpu.mm implements it, and so does the emulator.
+// All that the ExecuTorch hosts ask of Metal. gpu.cpp implements it, and so does the emulator.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +9,8 @@
 
 namespace opkiln::metal::gpu {
 
-// Whether there is a GPU that can run the shaders and shares the CPU's memory.
-bool is_available();
+// Null if there is a GPU that can run the shaders and shares the CPU's memory.
+const char* why_unavailable();
 
 // Libraries and pipelines last as long as the process.
 Status compile(const Shader& shader, void*& library);
@@ -22,11 +22,12 @@ struct Pages {
   size_t bytes;
 };
 
-struct Binding {
-  static constexpr int kValue = -1;
+Status wrap(const Pages& pages, void*& buffer);
+void release(void* buffer);
 
-  int pages;       // An index into the Pages of the submission, or kValue.
-  int64_t offset;  // In bytes. With kValue, this is the value itself.
+struct Binding {
+  void* buffer;
+  int64_t offset;  // In bytes. With no buffer, this is the value itself.
 };
 
 struct Command {
@@ -35,7 +36,7 @@ struct Command {
   std::vector<Binding> bindings;
 };
 
-// Runs the commands one after another, and waits for the last.
-Status submit(const std::vector<Pages>& memory, const std::vector<Command>& commands);
+// Runs the commands one after another, in one command buffer, and waits for the last.
+Status submit(const std::vector<Command>& commands);
 
 }  // namespace opkiln::metal::gpu

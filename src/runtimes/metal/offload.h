@@ -1,10 +1,8 @@
 #pragma once
 
-#include <vector>
-
 #include "core/call.h"
 #include "opkiln/metal.h"
-#include "runtimes/metal/gpu.h"
+#include "runtimes/metal/command_list.h"
 
 namespace opkiln::metal {
 
@@ -24,13 +22,10 @@ class Offload final : public Encoder {
   Status read(const TensorView& view, void* values) override;
 
  private:
-  Status submit();
-
   Context& context_;
   bool declined_ = false;
   bool started_ = false;
-  std::vector<gpu::Pages> tensor_pages_;  // One for each binding of a tensor.
-  std::vector<gpu::Command> commands_;
+  CommandList commands_;
 };
 
 }  // namespace opkiln::metal

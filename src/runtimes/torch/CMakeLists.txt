@@ -12,4 +12,5 @@ endif()
 add_library(opkiln_torch SHARED adapter.cpp graphs.cpp host.cpp mps.cpp resources.cpp tensors.cpp)
 target_include_directories(opkiln_torch SYSTEM PRIVATE "${OPKILN_TORCH_DIR}/include")
 target_compile_definitions(opkiln_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(opkiln_torch PRIVATE opkiln_graph "${torch_cpu_library}" ${CMAKE_DL_LIBS})
+target_link_libraries(opkiln_torch PRIVATE
+  opkiln_graph opkiln_metal_gpu "${torch_cpu_library}" ${CMAKE_DL_LIBS})

@@ -5,6 +5,7 @@
 #include <cinttypes>
 #include <cstring>
 
+#include "runtimes/metal/gpu.h"
 #include "runtimes/metal/pipeline_cache.h"
 
 // Only PyTorch's builds for macOS define these.
@@ -24,6 +25,11 @@ using Library = AOTIMetalShaderLibraryHandle;
 using metal::detail::Dispatch;
 
 Status compile(const metal::Shader& shader, Library& library) {
+#if defined(OPKILN_SEES_METAL)
+  // PyTorch also runs on GPUs without SIMD-group matrices, such as a virtual machine's.
+  const char* reason = metal::gpu::why_unavailable();
+  OPKILN_REQUIRE(reason == nullptr, "%s; move the tensors to the CPU", reason);
+#endif
   OPKILN_REQUIRE(aoti_torch_mps_create_shader_library(shader.text, &library) == 0,
                  "PyTorch can't compile %s for this GPU", shader.file);
   return Status::success();

@@ -8,7 +8,8 @@ def add_parser(subcommands: Any) -> None:
         help="list what a .pte needs, or test every op on a device",
         description="With a program: lists the operators and delegates that it needs, and what to "
         "import or link for each one that is missing. With --device: runs every op against its "
-        "reference, and prints a report to paste into a bug. Exits with 1 if anything is wrong.",
+        "reference, and prints a report to paste into a bug. For mps it also times a small "
+        "language model beside the CPU. Exits with 1 if anything is wrong.",
     )
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("program", nargs="?", type=Path, help="a .pte file")

@@ -22,6 +22,13 @@ def add_parser(subcommands: Any) -> None:
         help=f"the most tokens of prompt and answer together (default: {EXPORT_CONTEXT}, "
         "or the model's limit if that is lower)",
     )
+    parser.add_argument(
+        "--device",
+        dest="target",
+        choices=["cpu", "metal"],
+        default="cpu",
+        help="where the program runs (default: cpu). One for metal runs on the CPU if it must",
+    )
     add_adapter_option(parser)
     add_threads_option(parser)
     add_scheme_options(parser)

@@ -9,6 +9,7 @@
 #include "core/cpus.h"
 #include "core/system_files.h"
 #include "opkiln/executorch.h"
+#include "runtimes/executorch/delegate.h"
 #include "runtimes/executorch/program/file.h"
 #include "runtimes/executorch/program/guard.h"
 #include "runtimes/executorch/program/method.h"
@@ -105,6 +106,7 @@ struct Program::Parts {
   et::EventTracer* tracer;
   std::optional<et::Program> program;
   std::vector<std::string> names;
+  std::string notice;
   ScratchAllocator scratch;
   std::shared_ptr<Pages> state;
   std::map<std::string, Loaded> methods;
@@ -119,7 +121,12 @@ Program::Program(const std::string& path, bool maps, et::EventTracer* tracer)
     auto program = et::Program::load(&parts_->file, et::Program::Verification::InternalConsistency);
     check(program.error(), guard);
     for (size_t index = 0; index < program->num_methods(); ++index) {
-      parts_->names.emplace_back(program->get_method_name(index).get());
+      const std::string& name = parts_->names.emplace_back(program->get_method_name(index).get());
+      const auto meta = program->method_meta(name.c_str());
+      if (meta.ok() && meta->uses_backend(kMetalDelegate) && why_not_on_metal() != nullptr) {
+        parts_->notice =
+            path + " was exported for Metal, but runs on the CPU: " + why_not_on_metal();
+      }
     }
     parts_->program.emplace(std::move(*program));
   });
@@ -139,6 +146,8 @@ const std::vector<std::string>& Program::method_names() const { return parts_->n
 bool Program::has_method(const std::string& method) const {
   return std::count(parts_->names.begin(), parts_->names.end(), method) != 0;
 }
+
+std::string_view Program::notice() const { return parts_->notice; }
 
 const Program::Traced& Program::load(const std::string& method) {
   const auto found = parts_->methods.find(method);

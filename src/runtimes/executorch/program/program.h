@@ -30,6 +30,9 @@ class OPKILN_EXPORT Program {
   const std::vector<std::string>& method_names() const;
   bool has_method(const std::string& method) const;
 
+  // A sentence for the user if it doesn't run on the device that it was exported for, or "".
+  std::string_view notice() const;
+
   // What export saw going in and coming out, with each tensor's largest shape. Don't read its data.
   struct Traced {
     std::vector<Value> inputs;

@@ -75,11 +75,11 @@ const char* answer(int64_t* result, Step step) {
 
 extern "C" {
 
-// Gives the program's address, then the names of its methods.
+// Gives the program's address, its notice, then the names of its methods.
 OPKILN_EXPORT const char* opkiln_program_open(int64_t* result, const char* path, bool maps) {
   return answer(result, [&] {
     auto* program = new Program(path, maps);
-    std::vector<Value> values = {int64_t{reinterpret_cast<intptr_t>(program)}};
+    std::vector<Value> values = {int64_t{reinterpret_cast<intptr_t>(program)}, program->notice()};
     for (const std::string_view name : program->method_names()) values.emplace_back(name);
     return values;
   });
