@@ -95,7 +95,7 @@ void generate_text(executorch_runtime::Program& program, const Options& options,
                    Clock::time_point start) {
   const TextOptions& text = options.text;
   std::optional<std::string> prompt = prompt_in_arguments(options);
-  text::Session session(program);
+  text::Session session(program, /*has_later_prompts=*/text.chat);
   const double load_seconds = seconds_since(start);
   const auto answer_to = [&](text::Tokens tokens) {
     return answer(session, std::move(tokens), text, profiler, load_seconds);

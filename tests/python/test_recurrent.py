@@ -91,6 +91,20 @@ def test_generate_after_fuse_hands_back_a_cache_that_goes_on(family):
     assert torch.equal(model.generate(prompt, **settings), plain.generate(prompt, **settings))
 
 
+@each_family
+def test_generate_after_fuse_serves_a_padded_batch(family):
+    model, _ = with_twin(remembering(family, **{"conv_bias": False} if family == "lfm2" else {}))
+    prompts, mask = torch.randint(3, 203, (2, 20)), torch.ones(2, 20, dtype=torch.int64)
+    mask[0, :5] = 0
+    settings = {"attention_mask": mask, "max_new_tokens": 5, "do_sample": False}
+    settings |= {"return_dict_in_generate": True, "eos_token_id": None, "pad_token_id": 0}
+    expected = model.generate(prompts, **settings)
+    found = opkiln.fuse_(model).generate(prompts, **settings)
+    assert torch.equal(found.sequences, expected.sequences)
+    ours, theirs = (it.cache.layers[2].conv_states[0][..., 1:] for it in (found, expected))
+    assert relative_error(ours, theirs) < 3e-3
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [

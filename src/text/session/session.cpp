@@ -178,7 +178,7 @@ const float* Session::prefill(const Tokens& prompt, int64_t& kept) {
   kept = sequence_.length();
   if (kept == length_of(prompt)) return after_last_prompt_.data();
 
-  sequence_.expect_prompt(shared, length_of(prompt));
+  if (has_later_prompts_) sequence_.expect_prompt(shared, length_of(prompt));
   last_prompt_length_ = 0;
   const float* logits = extend(&prompt[kept], length_of(prompt) - kept);
   if (logits == nullptr) return nullptr;

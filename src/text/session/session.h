@@ -13,7 +13,9 @@ namespace opkiln::text {
 // Every failure is a std::runtime_error, after which the session is still usable.
 class Session {
  public:
-  explicit Session(executorch_runtime::Program& program) : model_(program), sequence_(model_) {}
+  // Without `has_later_prompts`, it spends no time or memory on ways back into a prompt.
+  explicit Session(executorch_runtime::Program& program, bool has_later_prompts = true)
+      : model_(program), sequence_(model_), has_later_prompts_(has_later_prompts) {}
 
   const TextModel& model() const { return model_; }
 
@@ -41,6 +43,7 @@ class Session {
 
   TextModel model_;
   Sequence sequence_;
+  bool has_later_prompts_;
   // One token alone is rounded otherwise than within a prompt. With these, a request that is
   // repeated draws the same tokens.
   size_t last_prompt_length_ = 0;
