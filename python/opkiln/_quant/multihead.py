@@ -152,7 +152,7 @@ def _split(module: Any) -> dict[str, Any]:
     joined, bias, *separate = taken.values()
     weights = separate if joined is None else joined.chunk(3)
     for at, (name, weight) in enumerate(zip(_INPUTS, weights, strict=True)):
-        layer = nn.Linear(*weight.shape[::-1], bias=False, device="meta").train(module.training)
+        layer = nn.Linear(weight.shape[1], len(weight), False, "meta").train(module.training)
         # Copies, since safetensors won't save parts of one storage.
         layer.weight = nn.Parameter(
             weight.detach().clone(), (joined if joined is not None else weight).requires_grad

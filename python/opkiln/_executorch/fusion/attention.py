@@ -234,7 +234,7 @@ def _merging_heads(node: Node, layout: Layout | None, merged: Layout) -> Node | 
 def _mask(mask: Node, rank: int, call: Call) -> Node:
     """With four dimensions, and not expanded along those that the op broadcasts."""
     mask = original(mask)
-    while is_call(mask, aten.expand.default) and shape_of(mask.args[0])[-1:] == shape_of(mask)[-1:]:  # type: ignore[arg-type]
+    while is_call(mask, aten.expand.default) and shape_of(mask.args[0])[-1:] == shape_of(mask)[-1:]:
         mask = original(mask.args[0])
     while len(shape_of(mask)) < rank:
         mask = call(aten.unsqueeze.default, mask, 0)

@@ -67,7 +67,7 @@ def join_projections(rewriter: Rewriter) -> None:
 def fuse_activations(rewriter: Rewriter) -> None:
     for node in rewriter.calls(aten.gelu.default, *(pattern[0] for _, pattern in _FUNCTIONS)):
         function, product = _activation(node) or (None, None)
-        if _is_linear(product) and only_feeds(product, node):
+        if product is not None and _is_linear(product) and only_feeds(product, node):
             arguments = (product.args[0], function, *product.args[1:])
             fused = rewriter.call(
                 node, ops._linear_activation.default, *arguments, **product.kwargs
