@@ -53,7 +53,8 @@ def main() -> None:
     for start in range(0, len(samples), extractor.n_samples):
         piece = samples[start : start + extractor.n_samples]
         features = extractor(piece, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-        print(processor.decode(whisper.generate(features.input_features)).strip())
+        ids = whisper.generate(features.input_features)
+        print(processor.decode(ids, clean_up_tokenization_spaces=False).strip())
 
 
 if __name__ == "__main__":
