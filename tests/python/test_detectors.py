@@ -127,6 +127,15 @@ def test_a_threshold_then_nms_then_the_best_few(tmp_path):
         assert_close(program(boxes, scaled), tail(boxes, scaled))
 
 
+def test_the_count_after_many_counts_has_a_bound():
+    def levels(boxes, scores):
+        rows = torch.cat([ops._nonzero(scores > level) for level in range(6)])
+        return ops.nms(boxes[rows], scores[rows], 0.5)
+
+    program = torch.export.export(Calls(levels), (torch.ones(3, 4), torch.ones(3)))
+    assert max(it.upper for it in program.range_constraints.values()) == 18
+
+
 def random_boxes(count, side):
     corners = torch.rand(count, 2) * side
     return torch.cat([corners, corners + torch.rand(count, 2) ** 2 * side], 1).clamp(max=side)

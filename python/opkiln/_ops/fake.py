@@ -41,6 +41,14 @@ def _complaint(arg: Argument, values: dict[str, Any]) -> str | None:
     return None
 
 
+def _maximum(size: Any) -> int | None:
+    """torch derives no range from a bound with many unknown sizes, as a cat of levels has."""
+    if not isinstance(size, torch.SymInt) or size.node.hint is not None:
+        return None
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(upper) if upper.is_Integer else None
+
+
 def run_fake(op: Declaration, *args: Any) -> Any:
     values = op.bind(args)
     for arg in op.inputs:
@@ -65,6 +73,8 @@ def run_fake(op: Declaration, *args: Any) -> Any:
             # ExecuTorch plans memory from this bound; new_dynamic_size's own can't be symbolic.
             count = torch.library.get_ctx().new_dynamic_size() if count is None else count
             torch_internals.check(count <= shape[0])
+            if (most := _maximum(shape[0])) is not None:
+                torch_internals.check(count <= most)
             shape[0] = count
         dtype = getattr(torch, _allowed_dtypes(arg, values)[0])
         values[arg.name] = lead.new_empty(shape, dtype=dtype)
