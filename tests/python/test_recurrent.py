@@ -12,6 +12,7 @@ from model_support import RECURRENT, decoder_of, tiny_model, with_twin, worst_er
 from safetensors.torch import load_file
 
 import opkiln
+from opkiln._cli import main
 from opkiln._models.caches import Pool
 from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
@@ -146,6 +147,14 @@ def as_an_older_file(tensors):
 
 OLDER_KEYS = {"block_count": 3, "nextn_predict_layers": 1}
 OLDER_KEYS["attention.recurrent_layers"] = [True, False, False]
+
+
+@each_family
+def test_filters_in_16_bits_leave_the_activations_in_float32(family, tmp_path):
+    tiny_model(family).bfloat16().save_pretrained(source := tmp_path / "float")
+    assert opkiln.load_model(source).dtype == torch.bfloat16
+    assert main(["quantize", str(source), "-o", str(tmp_path / "small")]) == 0
+    assert opkiln.load_model(tmp_path / "small").dtype == torch.float32
 
 
 @pytest.mark.parametrize(

@@ -48,11 +48,16 @@ def choose_dtype(tensors: Iterable[Dense], small: Iterable[Dense] = ()) -> torch
     The size of the ``small`` ones doesn't count, but they must keep their values too.
     """
     floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point]
-    dtypes = {tensor.dtype for tensor in floats if len(tensor.shape) in (2, 3)}
+    dtypes = {tensor.dtype for tensor in floats if _holds_matrices(tensor)}
     if len(dtypes) != 1 or (narrow := dtypes.pop()).itemsize != 2:
         return torch.float32
     others = (tensor.read() for tensor in (*floats, *small) if tensor.dtype != narrow)
     return narrow if all(fits_exactly(tensor, narrow) for tensor in others) else torch.float32
+
+
+def _holds_matrices(tensor: Dense) -> bool:
+    """A stack of experts does. A depthwise convolution's ``[channels, 1, taps]`` is only small."""
+    return len(tensor.shape) == 2 or (len(tensor.shape) == 3 and tensor.shape[1] > 1)
 
 
 def same_values(first: Stored, second: Stored) -> bool:
