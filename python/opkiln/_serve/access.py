@@ -31,7 +31,7 @@ class Access:
             raise ValueError(f"--host {host!r} is no address: {error}") from None
         # Of the two addresses of localhost, more clients try IPv4's.
         self._place: Any = min(found, key=lambda it: it[0] != socket.AF_INET)
-        self._is_local = _is_loopback(self._place[4][0])
+        self._is_local = _is_loopback(str(self._place[4][0]))
         if not self._is_local and api_key is None:
             raise ValueError(
                 f"--host {host} can be reached from other machines, so it needs an API key; "

@@ -93,12 +93,8 @@ class Exchange(Response):
 
     async def _respond(self, body: Body, reply: Reply) -> None:
         try:
-            with self._shared.engine.making(reply.answers) as stepped:
-                await (
-                    self._stream(body, reply, stepped)
-                    if body.stream
-                    else self._whole(reply, stepped)
-                )
+            with self._shared.engine.making(reply.answers, body.stream) as news:
+                await (self._stream(body, reply, news) if body.stream else self._whole(reply, news))
         except TimeoutError:
             pass  # The client has stopped reading. uvicorn closes a response that isn't ended.
         finally:
@@ -107,9 +103,9 @@ class Exchange(Response):
             metrics.cached_tokens.inc(usage["prompt_tokens_details"]["cached_tokens"])
             metrics.generated_tokens.inc(usage["completion_tokens"])
 
-    async def _whole(self, reply: Reply, stepped: asyncio.Event) -> None:
+    async def _whole(self, reply: Reply, news: asyncio.Event) -> None:
         while not all(answer.is_done for answer in reply.answers):
-            await self._next_step(reply, stepped)
+            await self._wait(reply, news)
         _raise_any_error(reply)
         self._observe_end()
         data = await asyncio.to_thread(lambda: _encode(reply.whole()).encode())
@@ -118,11 +114,11 @@ class Exchange(Response):
         )
         await self._write(data, is_last=True)
 
-    async def _stream(self, body: Body, reply: Reply, stepped: asyncio.Event) -> None:
+    async def _stream(self, body: Body, reply: Reply, news: asyncio.Event) -> None:
         await self._begin(_STREAM_HEADERS)
         try:
             while not reply.is_finished:
-                await self._next_step(reply, stepped)
+                await self._wait(reply, news)
                 await self._write(_events(reply.chunks()))
         except ApiError as error:
             last = [error.body]
@@ -131,9 +127,9 @@ class Exchange(Response):
             last = [reply.usage_chunk()] if body.stream_options.include_usage else []
         await self._write(_events(last) + b"data: [DONE]\n\n", is_last=True)
 
-    async def _next_step(self, reply: Reply, stepped: asyncio.Event) -> None:
-        await stepped.wait()
-        stepped.clear()
+    async def _wait(self, reply: Reply, news: asyncio.Event) -> None:
+        await news.wait()
+        news.clear()
         _raise_any_error(reply)
         if not self._has_token and any(it.result.tokens for it in reply.answers):
             self._has_token = True
