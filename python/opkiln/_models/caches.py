@@ -125,7 +125,7 @@ class Pool:
         if end - start > 1:
             end = next((it for it in sequence.marks if it > start), end)
             if most is not None and start + most < end - 1:
-                end = min(max((start + most) // GRID, start // GRID + 1) * GRID, end)
+                end = min(max((start + most) // GRID, (start + 1) // GRID + 1) * GRID, end)
                 end += end == len(text) - 1 or end + 1 in sequence.marks  # No lone token is left.
             if sequence.is_long:  # A decoder tells a long text by where a step ends.
                 end = max(end, (self._decoder.rope_switch or 0) + 1)
