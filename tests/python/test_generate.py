@@ -207,3 +207,11 @@ def test_the_benchmark_times_both_runtimes_and_profiles(folder, tmp_path, monkey
     calls = {op["op"]: op["calls"] for op in runner["profile"]["decode"]}
     assert calls["opkiln::_attention.out 768 -> 256"] == 4
     assert not any((tmp_path / "opkiln" / "bench").iterdir())
+
+
+def test_the_benchmark_times_batches(folder):
+    sizes = ["--prompt-tokens", 20, "--new-tokens", 5, "--rounds", 1]
+    result = run_command("bench", "model", folder, *sizes, "--batch", 1, 3, "--peers", "--json")
+    rows = json.loads(result.stdout)
+    assert [(row["engine"], row["batch"]) for row in rows] == [("opkiln", 1), ("opkiln", 3)]
+    assert all(row["prefill_tps"] > 0 < row["decode_tps"] for row in rows)

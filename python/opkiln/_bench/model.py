@@ -5,7 +5,7 @@ import dataclasses
 import random
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 
 from opkiln._bench import ggml, model_files, model_worker
 from opkiln._bench.method import median_seconds, memory_reader
-from opkiln._bench.model_engines import ModelEngine, runner, worker
+from opkiln._bench.model_engines import Generate, ModelEngine, runner, worker
 from opkiln._bench.model_files import OwnProgram
+from opkiln._bench.random_gguf import GgufShape
 
 _RUNNER = "opkiln-run"
 _IN_PYTORCH: dict[str, Any] = {
@@ -50,7 +51,7 @@ class Row:
     profile: dict[str, list[dict[str, Any]]] | None
 
 
-class _Unavailable(Exception):
+class Unavailable(Exception):
     """A peer has nothing like this model or scheme."""
 
 
@@ -95,29 +96,37 @@ def _contenders(
         try:
             if name in peers:
                 yield from start(job, program, processes)
-        except (ImportError, _Unavailable) as error:
+        except (ImportError, Unavailable) as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
+
+
+def llama_cpp_workers(
+    job: Job, shape: GgufShape | None, engine: Callable[..., Any], **settings: Any
+) -> Iterator[tuple[str, contextlib.AbstractContextManager[Generate]]]:
+    """Both of its attention kernels, since neither is always the faster."""
+    ggml.library()
+    bits = job.scheme.get("bits", 4)
+    if bits not in model_files.GGUF_TYPES:
+        raise Unavailable(f"it is timed only at {list(model_files.GGUF_TYPES)} bits")
+    if shape is None:
+        raise Unavailable("opkiln can't write a GGUF of this architecture")
+    if not shape.fits_blocks():
+        raise Unavailable("it needs groups of 32 to divide each row")
+    path = str(model_files.gguf_file(shape, model_files.GGUF_TYPES[bits]))
+    settings |= {"path": path, "context": job.context, "threads": job.threads}
+    for name, flash in (("llama.cpp", True), ("llama.cpp, no flash attention", False)):
+        yield name, worker(engine, flash_attention=flash, **settings)
 
 
 def _llama_cpp(
     job: Job, program: OwnProgram, processes: contextlib.ExitStack
 ) -> Iterator[ModelEngine]:
-    """Both of its attention kernels, since neither is always the faster."""
-    ggml.library()
-    bits = job.scheme.get("bits", 4)
-    if bits not in model_files.GGUF_TYPES:
-        raise _Unavailable(f"it is timed only at {list(model_files.GGUF_TYPES)} bits")
-    if (shape := program.gguf_shape) is None:
-        raise _Unavailable("opkiln can't write a GGUF of this architecture")
-    if not shape.fits_blocks():
-        raise _Unavailable("it needs groups of 32 to divide each row")
-    # Its cache is float16 too.
-    sizes = shape.bytes_read(bits + _SCALE_BITS / 32), program.cache_bytes_per_token
-    path = str(model_files.gguf_file(shape, model_files.GGUF_TYPES[bits]))
-    for name, flash in (("llama.cpp", True), ("llama.cpp, no flash attention", False)):
-        settings = {"context": job.context, "threads": job.threads, "flash_attention": flash}
-        process = worker(model_worker.llama_cpp, path=path, **settings)
-        yield ModelEngine(name, processes.enter_context(process), *sizes)
+    shape = program.gguf_shape
+    for name, process in llama_cpp_workers(job, shape, model_worker.llama_cpp):
+        assert shape is not None
+        weights = shape.bytes_read(job.scheme.get("bits", 4) + _SCALE_BITS / 32)
+        cached = program.cache_bytes_per_token  # Its cache is float16 too.
+        yield ModelEngine(name, processes.enter_context(process), weights, cached)
 
 
 def _xnnpack(
@@ -125,11 +134,11 @@ def _xnnpack(
 ) -> Iterator[ModelEngine]:
     group_size = job.scheme.get("group_size", 32)
     if job.scheme.get("bits", 4) != 4 or group_size in (None, 16):
-        raise _Unavailable("it is timed only at 4 bits, in groups of 32 or more")
+        raise Unavailable("it is timed only at 4 bits, in groups of 32 or more")
     if (shape := program.shape) is None:
-        raise _Unavailable("the model is not of the Llama family")
+        raise Unavailable("the model is not of the Llama family")
     if any(columns % group_size for _, columns in shape.matrices().values()):
-        raise _Unavailable(f"it needs groups of {group_size} to divide each row")
+        raise Unavailable(f"it needs groups of {group_size} to divide each row")
     weights = sum(rows * columns for rows, columns in shape.matrices().values())
     cached = 2 * shape.n_layers * shape.n_kv_heads * shape.head_dim  # In float32.
     sizes = weights * (4 + _SCALE_BITS / group_size) / 8, 4 * cached

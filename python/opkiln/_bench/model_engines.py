@@ -14,8 +14,8 @@ from typing import Any
 
 from opkiln._bench import model_worker
 
-# Takes a prompt and a count of new tokens, and gives what `opkiln-run --json` prints.
-Generate = Callable[[list[int], int], dict[str, Any]]
+# Takes a prompt, or a batch, and a count of new tokens. Gives what `opkiln-run --json` prints.
+Generate = Callable[[list[Any], int], dict[str, Any]]
 
 _LOG_LINES = 5
 
@@ -57,7 +57,7 @@ def worker(engine: Callable[..., Any], **settings: Any) -> Iterator[Generate]:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0
         )
 
-        def generate(prompt: list[int], count: int) -> dict[str, Any]:
+        def generate(prompt: list[Any], count: int) -> dict[str, Any]:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(json.dumps([prompt, count]).encode() + b"\n")
             if answer := process.stdout.readline():

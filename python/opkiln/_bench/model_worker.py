@@ -22,21 +22,31 @@ from numpy.typing import NDArray
 Step = Callable[[list[int], int], NDArray[np.float32]]
 # Takes a prompt and a count. Gives the tokens, and the seconds of prefill and of decode.
 Engine = Callable[[list[int], int], tuple[list[int], float, float]]
+# The same for prompts of one length. The tokens are the first one's.
+BatchEngine = Callable[[list[list[int]], int], tuple[list[int], float, float]]
 
 
-def llama_cpp(path: str, context: int, threads: int, flash_attention: bool) -> Engine:
+def _open_llama_cpp(
+    path: str, context: int, threads: int, flash_attention: bool, sequences: int = 1
+) -> tuple[Any, Any, int]:
+    """The package, a context and the size of the vocabulary."""
     import llama_cpp as llama
 
     llama.llama_backend_init()
     model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
     settings = llama.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = context
+    settings.n_ctx, settings.n_seq_max = context * sequences, sequences
+    settings.n_batch = max(context, sequences)
     settings.n_threads = settings.n_threads_batch = threads
     settings.flash_attn_type = int(flash_attention)
     state = model and llama.llama_init_from_model(model, settings)
     if not state:
         raise RuntimeError(f"llama.cpp can't load {path}")
-    size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    return llama, state, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+
+def llama_cpp(**settings: Any) -> Engine:
+    llama, state, size = _open_llama_cpp(**settings)
 
     def step(tokens: list[int], position: int) -> NDArray[np.float32]:
         if position == 0:
@@ -47,6 +57,38 @@ def llama_cpp(path: str, context: int, threads: int, flash_attention: bool) -> E
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(state, -1), (size,))
 
     return _greedy(step)
+
+
+def llama_cpp_batch(**settings: Any) -> BatchEngine:
+    """The calls that llama-batched-bench makes."""
+    llama, state, size = _open_llama_cpp(**settings)
+    batch = llama.llama_batch_init(max(settings["context"], settings["sequences"]), 0, 1)
+
+    def step(texts: dict[int, list[int]], position: int) -> list[int]:
+        ends, at = [], 0
+        for sequence, tokens in texts.items():
+            for offset, token in enumerate(tokens):
+                batch.token[at], batch.pos[at] = token, position + offset
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
+                batch.logits[at] = offset == len(tokens) - 1
+                at += 1
+            ends.append(at - 1)
+        batch.n_tokens = at
+        if llama.llama_decode(state, batch) != 0:
+            raise RuntimeError("llama_decode failed")
+        rows = (llama.llama_get_logits_ith(state, end) for end in ends)
+        return [int(np.ctypeslib.as_array(row, (size,)).argmax()) for row in rows]
+
+    def generate(prompts: list[list[int]], count: int) -> tuple[list[int], float, float]:
+        llama.llama_memory_clear(llama.llama_get_memory(state), False)
+        start = time.perf_counter()
+        made = [[step({at: prompt}, 0)[0] for at, prompt in enumerate(prompts)]]
+        middle = time.perf_counter()
+        for position in range(len(prompts[0]), len(prompts[0]) + count - 1):
+            made.append(step({at: [token] for at, token in enumerate(made[-1])}, position))
+        return [tokens[0] for tokens in made], middle - start, time.perf_counter() - middle
+
+    return generate
 
 
 def xnnpack(path: str, threads: int) -> Engine:
@@ -78,6 +120,45 @@ def language_model(source: str, scheme: dict[str, Any], context: int, threads: i
         parts_of(model)[1].pool.forget()  # Or the last round's prompt would be cached.
         done = model.generate(prompt, count, ignore_stop=True, repetition_penalty=1)
         return done.tokens, done.prefill_seconds, done.decode_seconds
+
+    return generate
+
+
+def language_model_batch(
+    source: str, scheme: dict[str, Any], context: int, threads: int, sequences: int
+) -> BatchEngine:
+    """``generate_batch``, but no answer goes on until all prompts are in, so each part is timed."""
+    import opkiln
+    from opkiln._base.limits import MAX_CACHE_TOKENS
+    from opkiln._text.answer import Answer
+    from opkiln._text.generation import Generation, Request
+    from opkiln._text.language_model import parts_of
+
+    limits: dict[str, Any] = {"max_sequences": sequences, "cache_tokens": MAX_CACHE_TOKENS}
+    opened = opkiln.LanguageModel(_open(source, scheme, threads), context=context, **limits)
+    model, scheduler = parts_of(opened)
+
+    def generate(prompts: list[list[int]], count: int) -> tuple[list[int], float, float]:
+        scheduler.pool.forget()
+        request = Request(model, count, repetition_penalty=1, ignore_stop=True)
+        answers = [Answer(request, Generation(prompt)) for prompt in prompts]
+
+        def have_begun() -> bool:
+            for answer in answers:
+                answer.is_paused = bool(answer.result.tokens)
+            return all(answer.is_paused or answer.is_done for answer in answers)
+
+        start = time.perf_counter()
+        with scheduler.serving(answers):
+            scheduler.wait(have_begun)
+            middle = time.perf_counter()
+            for answer in answers:
+                answer.is_paused = False
+            scheduler.wait(lambda: all(answer.is_done for answer in answers))
+        end = time.perf_counter()
+        if error := next((answer.error for answer in answers if answer.error), None):
+            raise error
+        return answers[0].result.tokens, middle - start, end - middle
 
     return generate
 
@@ -172,10 +253,7 @@ def _serve(engine: str, settings: str) -> None:
     # Libraries print to stdout too, so the answers get a copy of it to themselves.
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)
-        engines: dict[str, Callable[..., Engine]] = {
-            it.__name__: it for it in (llama_cpp, xnnpack, language_model, fused_generate)
-        }
-        generate = engines[engine](**json.loads(settings))
+        generate = globals()[engine](**json.loads(settings))
         for line in sys.stdin:
             print(json.dumps(_facts(*generate(*json.loads(line)))), file=answers, flush=True)
 

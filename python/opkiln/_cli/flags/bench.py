@@ -35,6 +35,13 @@ def add_parser(subcommands: Any) -> None:
     add("--prompt-tokens", type=count_up_to(2**14), default=512, help="default: 512")
     add("--new-tokens", type=count_up_to(2**14, least=2), default=128, help="default: 128")
     add(
+        "--batch",
+        type=count_up_to(256),
+        nargs="*",
+        metavar="N",
+        help="time so many sequences at once (default: 32), in PyTorch and llama.cpp",
+    )
+    add(
         "--peers",
         nargs="*",
         choices=MODEL_PEERS,
