@@ -11,6 +11,8 @@ from torch import nn
 
 import opkiln
 from opkiln._cli import main
+from opkiln._quant.calibrate.openings import OPENINGS
+from opkiln._quant.calibrate.text import written_examples
 from support import relative_error
 
 TEXT = "the quick brown fox\njumps over the lazy dog and runs far away " * 12
@@ -127,6 +129,45 @@ def test_an_outlier_feature_is_smoothed_or_kept_in_float(has_norm):
     assert ("smoothed" if has_norm else "float activations") in str(report)
 
 
+@pytest.mark.parametrize("norm_is_first", [False, True])
+def test_a_layer_corrects_the_error_in_the_residual_that_it_joins(norm_is_first):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rough, self.fine = nn.Linear(64, 64), nn.Linear(64, 64)
+            self.first, self.last = nn.LayerNorm(64), nn.LayerNorm(64)
+
+        def forward(self, x):
+            rough = self.rough(x)
+            normed = self.first(rough)
+            y = self.fine(x + 0 * normed)  # Its own input is exact.
+            y += rough if norm_is_first else normed
+            return self.last(y)
+
+    original, x, rules = Block(), torch.randn(2048, 64), {"fine": {"bits": 8}}
+    plain, _ = quantized(original, bits=3, rules=rules)
+    model, _ = quantized(original, bits=3, rules=rules, calibration=x[256:])
+    assert error(model, original, x[:256]) < 0.4 * error(plain, original, x[:256])
+
+
+def test_a_token_that_starts_or_ends_every_sequence_is_kept_best():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(128, 128, bias=False)
+
+        def forward(self, x, attention_mask=None):
+            return self.layer(x)
+
+    original, x, ends = Encoder(), torch.randn(8, 300, 128), torch.randn(2, 128)
+    lengths = torch.arange(250, 258)
+    x[:, 0], x[torch.arange(8), lengths - 1] = ends
+    mask = torch.arange(300) < lengths[:, None]
+    model, _ = quantized(original, calibration={"x": x, "attention_mask": mask})
+    usual = error(model, original, torch.randn(64, 128))
+    assert all(error(model, original, end) < 0.4 * usual for end in ends)
+
+
 def test_a_dead_feature_keeps_its_weights_and_one_row_does_no_harm():
     original, x = mlp(), torch.randn(400, 80)
     plain = error(quantized(original)[0], original, x)
@@ -220,6 +261,22 @@ def test_the_command_the_function_and_the_language_model_agree(checkpoint):
         lm = opkiln.LanguageModel(given, calibration=checkpoint / "text")
         assert lm.why_not_fused is None and torch.equal(lm.logits([3, 4, 5]), wanted)
     assert same_state(source, opkiln.load_model("float"))
+
+
+def test_the_model_continues_openings_and_random_tokens():
+    class Bytes:
+        start_tokens = [1]  # noqa: RUF012
+
+        def encode_text(self, text):
+            return [it % 50 for it in text.encode()]
+
+    model, tokenizer = tiny_model(num_hidden_layers=1, max_position_embeddings=17), Bytes()
+    with torch.no_grad():
+        examples = written_examples(model, tokenizer, 128, torch.Generator().manual_seed(0))
+    rows = [example.args[0][0].tolist() for example in examples]
+    openings = [tokenizer.encode_text(it)[:8] for it in OPENINGS]
+    assert [row[1:9] in openings for row in rows] == [False, True, True, True] * 2
+    assert all(len(row) == 17 and row[0] == 1 and min(row) >= 0 for row in rows)
 
 
 def test_a_size_holds_for_the_file_and_eval_plots_it(checkpoint, capsys):

@@ -17,7 +17,8 @@ import torch
 import torch.nn.functional as F
 
 from opkiln._base.progress import steps
-from opkiln._quant.calibrate.examples import Example
+from opkiln._quant.calibrate.drift import Inputs, drift_of, first_half
+from opkiln._quant.calibrate.examples import LESSON_TOKENS, Example, is_language_model
 from opkiln._quant.calibrate.experts import Routed, solve_experts
 from opkiln._quant.calibrate.folding import Fold
 from opkiln._quant.calibrate.gptq import Solver
@@ -25,27 +26,36 @@ from opkiln._quant.calibrate.hessian import Moments
 from opkiln._quant.calibrate.layer import SMOOTHED, Layer, replacing_forward
 from opkiln._quant.calibrate.lockstep import Call, release_freed_memory
 from opkiln._quant.calibrate.smoothing import choose_smoothing, needs_float_activations
-from opkiln._quant.calibrate.trace import Stage, input_of
+from opkiln._quant.calibrate.trace import Residual, Stage, input_of
 from opkiln._quant.expert_linear import float_product
 from opkiln._quant.weight import join_rows, row_blocks
 
 _LARGE_INPUT = 2**23  # Bytes. With smaller ones, releasing memory costs more time than it is worth.
 _DAMPING = 0.01
+_TEXT_DAMPING = 0.2
 # A tied embedding pays for every move of the output layer's weight, whatever the inputs say.
 _TIED_DAMPING = 0.3
-_DRIFT_PRIOR = 8  # Rows for each feature at which half of the drift is corrected.
+
+
+def _drifts_at_output(stage: Stage) -> bool:
+    """Whether drift is measured after the layer: a residual joins there, or it is narrower."""
+    outputs, inputs = stage.layers[0].weight.shape
+    return len(stage.layers) == 1 and (stage.residual is not None or outputs < inputs)
 
 
 class Compensation:
     def __init__(
-        self, layers: list[Layer], stages: list[Stage], folds: dict[Stage, Fold], is_for_text: bool
+        self, model: Any, layers: list[Layer], stages: list[Stage], folds: dict[Stage, Fold]
     ) -> None:
         stages = [*stages, *(Stage([layer]) for layer in layers if layer.is_of_experts)]
         self._layers, self._stages, self._folds = layers, stages, folds
         self._routed: dict[Layer, list[Routed]] = defaultdict(list)
         self._device = layers[0].weight.device
-        # A language model will meet other kinds of text, whose features correlate differently.
-        self._shrinkage = 0.08 if is_for_text else 0.002
+        self._output_layer = model.get_output_embeddings() if is_language_model(model) else None
+        # A model of text will meet other kinds of it, whose features correlate differently.
+        is_for_text = getattr(model, "main_input_name", None) == "input_ids"
+        self._shrinkage = 0.04 if is_for_text else 0.002
+        self._damping = _TEXT_DAMPING if is_for_text else _DAMPING
         self._pending = {it: stage for stage in stages for it in stage.layers}
         self._moments = {stage: Moments(stage.layers[0].name) for stage in stages}
         self._smoothing: dict[Layer, torch.Tensor] = {}  # Folded at the end, for the float calls.
@@ -59,6 +69,9 @@ class Compensation:
                 for module in layer.modules:
                     forward = functools.partial(self._forward, layer, module, module.forward)
                     stack.enter_context(replacing_forward(module, forward))
+            for residual in {stage.residual for stage in self._stages if stage.residual}:
+                keep = functools.partial(self._keep, residual)
+                stack.enter_context(residual.norm.register_forward_hook(keep, with_kwargs=True))
             pairs = [
                 (self._start(it, False, call, stack), self._start(it, True, call, stack))
                 for it in examples
@@ -86,12 +99,34 @@ class Compensation:
         call.advance()
         return call
 
+    def _keep(self, residual: Residual, _norm: Any, args: Any, kwargs: Any, output: Any) -> None:
+        call = self._calls[threading.current_thread()][0]
+        call.residual = residual, output if residual.is_output else input_of(args, kwargs)
+
+    def _measure(
+        self, stage: Stage, examples: list[Example], pairs: list[tuple[Call, Call]]
+    ) -> None:
+        def inputs_of(call: Call, example: Example) -> Inputs:
+            source, values = call.residual or (None, None)
+            residual = example.rows_of(values) if source and source == stage.residual else None
+            return Inputs(example.rows_of(call.input), residual)
+
+        w = self._float_weight(stage.layers[0]).float() if _drifts_at_output(stage) else None
+        for index, (example, (call, in_float)) in enumerate(zip(examples, pairs, strict=True)):
+            if call.waits_at is not stage:
+                continue
+            found, drift = inputs_of(call, example), None
+            if in_float.waits_at is stage:
+                drift = drift_of(found, inputs_of(in_float, example), w)
+            # A layer with a residual gives no keys or values.
+            ends = None if stage.residual else example.ends_of(call.input)
+            half = first_half(index, len(examples), len(found.x))
+            self._moments[stage].add(found.x, ends, drift, half)
+
     def _pass(self, stage: Stage, examples: list[Example], pairs: list[tuple[Call, Call]]) -> None:
-        for example, pair in zip(examples, pairs, strict=True):
-            if pair[0].waits_at is stage and not stage.layers[0].is_of_experts:
-                inputs = (example.rows_of(it.input) for it in pair if it.waits_at is stage)
-                self._moments[stage].add(*inputs)
         self._in_float.clear()
+        if not stage.layers[0].is_of_experts:
+            self._measure(stage, examples, pairs)
         self._solve(stage)
         for call in (call for pair in pairs for call in pair if call.waits_at is stage):
             call.advance()
@@ -118,6 +153,12 @@ class Compensation:
                 call.wait(stage, x)
             elif not is_float:
                 self._moments[stage].add(example.rows_of(x))
+        if (
+            module is self._output_layer
+            and example.is_text
+            and x.shape[:-1] == example.args[0].shape
+        ):
+            x = x[:, : LESSON_TOKENS if is_float else 1]  # No other logits are read.
         if is_float:
             return self._float_linear(layer, x, module.bias)
         scales = self._smoothing.get(layer)
@@ -151,20 +192,14 @@ class Compensation:
             del self._pending[layer]
         first = stage.layers[0]
         if first.is_of_experts:
-            solve_experts(first, self._routed.pop(first, []), self._shrinkage, _DAMPING)
+            solve_experts(first, self._routed.pop(first, []), self._shrinkage, self._damping)
             return
         if moments.rows == 0:
             for layer in stage.layers:
                 layer.notes.append("not calibrated: no example gave it an input")
             return
-        # With few rows, much of the drift that they seem to explain is chance.
-        trust = moments.rows / (moments.rows + _DRIFT_PRIOR * first.weight.in_features)
-        corrections = {}
-        if moments.drift is not None:
-            for layer in stage.layers:
-                corrections[layer] = self._float_weight(layer).float() @ moments.drift
-            moments.drift = None
-        damping = _TIED_DAMPING if first.is_tied_to_embedding else _DAMPING
+        drifts = moments.take_drifts()
+        damping = _TIED_DAMPING if first.is_tied_to_embedding else self._damping
         hessian = moments.take_hessian(self._shrinkage, damping)
         scales = torch.ones(len(hessian), device=self._device)
         if fold := self._folds.get(stage):
@@ -174,13 +209,15 @@ class Compensation:
         sizes = {layer.weight.group_size for layer in stage.layers}
         solvers = {size: Solver(hessian, scales, size) for size in sizes}
         del hessian
+        drift = None if drifts is None else solvers[first.weight.group_size].least_squares(drifts)
+        del drifts
         for layer in stage.layers:
             w, parts = self._float_weight(layer), []
             solver, dtype = solvers[layer.weight.group_size], layer.weight.scales.dtype
             for rows in row_blocks(*w.shape):
                 wanted = w[rows].float()
-                if layer in corrections:
-                    wanted = wanted + trust * solver.least_squares(corrections[layer][rows])
+                if drift is not None:
+                    wanted = wanted + (drift[rows] if _drifts_at_output(stage) else wanted @ drift)
                 parts.append(solver.quantize(wanted, layer.scheme, dtype))
             layer.hold(join_rows(parts))
             layer.notes.append("calibrated")

@@ -12,6 +12,7 @@ from torch import nn
 from opkiln._base import checks
 
 MAX_EXAMPLES = 512  # Each takes two threads.
+LESSON_TOKENS = 256  # Of each window, for the passes that keep activations for a gradient.
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -55,6 +56,18 @@ class Example:
         if isinstance(mask, torch.Tensor) and mask.shape == x.shape[:-1]:
             return x[mask.to(x.device) != 0].float()
         return x.reshape(-1, x.shape[-1]).float()
+
+    def ends_of(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Which of ``rows_of(x)`` start a sequence and which end one, as ``[2, sequences]``."""
+        if x.dim() != 3 or x.shape[1] < 2:
+            return None
+        lengths = torch.full(x.shape[:1], x.shape[1], device=x.device)
+        mask = self.kwargs.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and mask.shape == x.shape[:-1]:
+            lengths = mask.to(x.device).count_nonzero(dim=1)
+        lengths = lengths[lengths > 0]
+        stops = lengths.cumsum(dim=0)
+        return torch.stack([stops - lengths, stops - 1])
 
 
 def examples_of(model: nn.Module, data: Any) -> list[Example]:

@@ -4,6 +4,7 @@ A group is rounded with each of several scales, compensation included, and each 
 """
 
 import torch
+import torch.nn.functional as F
 
 from opkiln._quant.calibrate.grid import Grid, grid_of, unit_scales
 from opkiln._quant.calibrate.hessian import factor
@@ -13,6 +14,7 @@ from opkiln._quant.weight import PackedWeight, join_rows, pack_weight
 _CANDIDATES = 24
 _LONGEST_TRIAL = 64  # Columns. A longer group's scale is chosen with no compensation.
 _ROWS_AT_ONCE = 2048  # On a CPU, so that a group's trials stay in cache.
+_TRUST_COLUMNS = 16
 # The range of scales to try at each width, relative to the one that just spans the group.
 _SPANS = {1: (0.25, 0.8), 2: (0.5, 1.05), 3: (0.72, 1.15), 4: (0.85, 1.17), 5: (0.93, 1.15)}
 _WIDE_SPAN = (0.98, 1.12)
@@ -39,11 +41,20 @@ class Solver:
         self._feedback.div_(self._smoothing[:, None]).mul_(self._smoothing)
         self._costs = costs / self._smoothing.square()
 
-    def least_squares(self, products: torch.Tensor) -> torch.Tensor:
-        """``products`` times the inverse of the Hessian."""
+    def least_squares(self, halves: torch.Tensor) -> torch.Tensor:
+        """The sum of two estimates of ``yᵀ x``, times the inverse of the Hessian.
+
+        Much of what few rows seem to explain is chance. So each direction is kept only as far as
+        the two estimates agree on it, as in a Wiener filter.
+        """
         solve = torch.linalg.solve_triangular
-        x = (products[:, self._order] / self._smoothing).T
-        x = solve(self._feedback, x, upper=True, unitriangular=True) / self._costs[:, None]
+        x = (halves[..., self._order] / self._smoothing).mT
+        a, b = (solve(self._feedback, it, upper=True, unitriangular=True) for it in x)
+        x = a + b
+        powers = torch.stack([4 * (a * b).sum(dim=1), x.square().sum(dim=1)]) / self._costs
+        powers = F.pad(powers, (0, -len(x) % _TRUST_COLUMNS)).view(2, -1, _TRUST_COLUMNS).sum(dim=2)
+        trust = (powers[0] / powers[1]).nan_to_num_(0).clamp_(0, 1)
+        x *= (trust.repeat_interleave(_TRUST_COLUMNS)[: len(x)] / self._costs)[:, None]
         x = solve(self._feedback.T, x, upper=False, unitriangular=True)
         return (x.T / self._smoothing)[:, self._order.argsort()]
 

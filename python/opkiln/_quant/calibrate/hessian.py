@@ -6,7 +6,16 @@ from opkiln._base import checks
 
 _LONGEST_ROW = 6  # Times the median. An attention sink's row can outweigh all others together.
 _SAMPLE_STRIDE = 16
-_BAND = 512
+_BAND = 256
+# Of all rows, what the mean first row counts for, and the mean last one. Every token attends to a
+# sink, a class token or a separator, so the error in its key and value reaches them all.
+_END_SHARE = 0.25
+
+
+def row_weights(x: torch.Tensor) -> torch.Tensor:
+    """Factors ``[rows, 1]`` that shorten the rows that are far longer than most."""
+    norms = x.norm(dim=1, keepdim=True)
+    return (_LONGEST_ROW * norms[norms > 0].median() / norms).nan_to_num_(1).clamp_(max=1)
 
 
 class Moments:
@@ -15,19 +24,23 @@ class Moments:
         self.rows = 0
         self.samples: list[torch.Tensor] = []
         self._products: torch.Tensor | None = None
-        # The sum of (float model's input - input)ᵀ input: the error of the layers before.
-        self.drift: torch.Tensor | None = None
+        self._drifts: torch.Tensor | None = None  # driftᵀ x, summed over each half of the rows.
+        self._end_inputs: list[torch.Tensor] = []
+        self._end_drifts: list[torch.Tensor] = []
 
-    def add(self, x: torch.Tensor, in_float: torch.Tensor | None = None) -> None:
-        if not checks.all_finite(x) or not (in_float is None or checks.all_finite(in_float)):
+    def add(
+        self,
+        x: torch.Tensor,
+        ends: torch.Tensor | None = None,
+        drift: torch.Tensor | None = None,
+        first_half: int = 0,
+    ) -> None:
+        """``ends`` is ``[2, sequences]``: the rows that start one, and those that end one."""
+        if not checks.all_finite(x) or not (drift is None or checks.all_finite(drift)):
             raise ValueError(f"calibration: the input of {self.name} holds NaN or infinity")
-        norms = x.norm(dim=1, keepdim=True)
-        if not norms.any():
+        if not x.any():
             return
-        weights = (_LONGEST_ROW * norms[norms > 0].median() / norms).clamp_(max=1)
-        change = None
-        if in_float is not None and in_float.shape == x.shape:
-            change = (in_float - x).mul_(weights)
+        weights = row_weights(x)
         x = x * weights
         width = x.shape[1]
         if self._products is None:
@@ -35,13 +48,25 @@ class Moments:
         for first in range(0, width, _BAND):  # The upper triangle is enough.
             band = slice(first, first + _BAND)
             self._products[band, first:].addmm_(x[:, band].T, x[:, first:])
-        # Rows that differ more are other rows, as when a router chose other tokens.
-        if change is not None and change.norm() < 0.85 * x.norm():
-            if self.drift is None:
-                self.drift = x.new_zeros(width, width)
-            self.drift.addmm_(change.T, x)
+        if drift is not None:
+            drift = drift * weights
+            if self._drifts is None:
+                self._drifts = x.new_zeros(2, drift.shape[1], width)
+            for half, rows in enumerate((slice(first_half), slice(first_half, None))):
+                self._drifts[half].addmm_(drift[rows].T, x[rows])
+        if ends is not None:
+            self._end_inputs.append(x[ends])
+            self._end_drifts += [] if drift is None else [drift[ends]]
         self.rows += len(x)
         self.samples.append(x[(len(x) - 1) % _SAMPLE_STRIDE :: _SAMPLE_STRIDE].clone())
+
+    def take_drifts(self) -> torch.Tensor | None:
+        """``[2, drift's width, K]``, for ``Solver.least_squares``."""
+        drifts, self._drifts = self._drifts, None
+        if drifts is not None and self._end_drifts:
+            ends = _mean_ends(self._end_drifts).T @ _mean_ends(self._end_inputs)
+            drifts.add_(ends, alpha=_END_SHARE * self.rows / 2)
+        return drifts
 
     def take_hessian(self, shrinkage: float, damping: float) -> torch.Tensor:
         """Positive definite. The fewer the rows, the less it trusts their correlations."""
@@ -54,7 +79,14 @@ class Moments:
         typical = diagonal[diagonal > 0].median()  # One outlier feature would rule a mean.
         diagonal *= 1 + shrinkage + 0.5 * len(hessian) / self.rows
         diagonal += (damping + 8 / self.rows) * typical
+        if self._end_inputs:
+            ends = _mean_ends(self._end_inputs)
+            hessian.addmm_(ends.T, ends, alpha=_END_SHARE * self.rows)
         return hessian
+
+
+def _mean_ends(parts: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(parts, dim=1).mean(dim=1)
 
 
 def factor(hessian: torch.Tensor, order: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

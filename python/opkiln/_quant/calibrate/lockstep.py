@@ -21,6 +21,7 @@ class Call:
     def __init__(self, function: Callable[[], Any]) -> None:
         self.waits_at: Hashable | None = None
         self.input: Any = None
+        self.residual: Any = None
         self.result: Any = None
         self._function = function
         self._error: BaseException | None = None

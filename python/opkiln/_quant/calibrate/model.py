@@ -13,7 +13,7 @@ from torch import nn
 from opkiln._quant.calibrate import budget, text
 from opkiln._quant.calibrate.compensate import Compensation
 from opkiln._quant.calibrate.distill import distill
-from opkiln._quant.calibrate.examples import Example, examples_of, is_language_model
+from opkiln._quant.calibrate.examples import LESSON_TOKENS, Example, examples_of, is_language_model
 from opkiln._quant.calibrate.folding import find_folds
 from opkiln._quant.calibrate.layer import SMOOTHED, Layer
 from opkiln._quant.calibrate.objective import Outputs, Predictions, Target, float_outputs
@@ -34,7 +34,6 @@ from opkiln._quant.model import (
 from opkiln._quant.rules import Policy, Scheme
 
 _PROBE_TOKENS = 16
-_LESSON_TOKENS = 256  # Of each window, for the passes that keep activations for a gradient.
 
 
 def quantize_model(
@@ -140,7 +139,7 @@ def _calibrate(
             examples = text.written_examples(model, settings.find_tokenizer(), tokens, generator)
     probe = functools.partial(run, examples[0].shortened(_PROBE_TOKENS))
     stages = find_stages(model, layers, probe)
-    lessons = [example.shortened(_LESSON_TOKENS) for example in examples]
+    lessons = [example.shortened(LESSON_TOKENS) for example in examples]
     if spare is not None:
         sensitivities = budget.measure_sensitivities(model, free, lessons, run, generator)
         budget.choose_widths(free, sensitivities, spare)
@@ -154,10 +153,10 @@ def _calibrate(
             return None
         if not is_language_model(model):
             return Outputs(float_outputs(example, output))
-        logits = output.logits[:, :_LESSON_TOKENS] if example.is_text else output.logits
+        logits = output.logits[:, :LESSON_TOKENS] if example.is_text else output.logits
         return Predictions.of(example.rows_of(logits))
 
-    targets = Compensation(layers, stages, folds, is_language_model(model)).run(examples, target_of)
+    targets = Compensation(model, layers, stages, folds).run(examples, target_of)
     distill(model, layers, list(zip(lessons, targets, strict=True)), run, generator)
 
 

@@ -1,6 +1,7 @@
 """A language model's examples: windows of a text, or of one that the model writes."""
 
 import inspect
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +12,14 @@ import torch
 from opkiln._base.limits import MIN_CALIBRATION_TOKENS
 from opkiln._base.progress import steps
 from opkiln._quant.calibrate.examples import Example
+from opkiln._quant.calibrate.openings import OPENINGS
 from opkiln._quant.calibrate.settings import TextEncoder
 
 _WINDOW = 512
 _CHARACTERS_PER_TOKEN = 64  # Far more than text takes, so that a huge file is never read whole.
 _PASSAGE = 128  # Short passages cover more subjects than long ones, and cost less to write.
 _PASSAGES_AT_ONCE = 32
+_FREE = -1  # In a prompt, a place for the model to fill.
 
 
 def is_text(data: Any) -> bool:
@@ -77,26 +80,39 @@ def text_examples(
 def written_examples(
     model: Any, tokenizer: TextEncoder | None, tokens: int, generator: torch.Generator
 ) -> list[Example]:
-    """The model continues random tokens, at temperature 1."""
+    """The model continues openings of many kinds of text, and random tokens, at temperature 1."""
     start = tokenizer.start_tokens if tokenizer else []
     length = min(_PASSAGE, _context(model) - len(start))
-    firsts = torch.randint(_vocabulary(model), (-(-tokens // length), 1), generator=generator)
+    prompts = torch.full((-(-tokens // length), len(start) + length), _FREE)
+    prompts[:, : len(start)] = torch.tensor(start)
+    openings = prompts[:, len(start) :]
+    openings[:, 0] = torch.randint(_vocabulary(model), (len(prompts),), generator=generator)
     bos = getattr(model.generation_config, "bos_token_id", None)
     if not start and isinstance(bos, int) and 0 <= bos < _vocabulary(model):
-        firsts[::8] = bos  # A chat model goes on from there with a conversation.
-    prompts = torch.cat([torch.tensor(start, dtype=torch.long).expand(len(firsts), -1), firsts], 1)
+        openings[::8, 0] = bos  # A chat model goes on from there with a conversation.
+    if tokenizer is not None:
+        # A quarter stay random, for a model of other languages and subjects.
+        rows = (row for index, row in enumerate(openings) if index % 4)
+        order = torch.randperm(len(OPENINGS), generator=generator).tolist()
+        for row, index in zip(rows, itertools.cycle(order)):
+            ids = tokenizer.encode_text(OPENINGS[index])[: length // 2]
+            if all(it < _vocabulary(model) for it in ids):
+                row[: len(ids)] = torch.tensor(ids)
     batches = steps(prompts.split(_PASSAGES_AT_ONCE), "Writing text", "batch")
-    passages = [_continue(model, it, length - 1, generator)[:, len(start) :] for it in batches]
+    passages = [_continue(model, it, len(start) + 1, generator)[:, len(start) :] for it in batches]
     return _windows(model, torch.cat(passages).flatten().tolist(), start, tokens)
 
 
 def _continue(
-    model: Any, prompts: torch.Tensor, count: int, generator: torch.Generator
+    model: Any, prompts: torch.Tensor, known: int, generator: torch.Generator
 ) -> torch.Tensor:
-    """Not by ``model.generate``, which follows the model's settings and the global seed."""
-    ids, cache = prompts.to(model.device), None
+    """Fills the free places of ``prompts``, which come after the first ``known``.
+
+    Not by ``model.generate``, which follows the model's settings and the global seed.
+    """
+    ids, cache = prompts[:, :known].to(model.device), None
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    for _ in range(count):
+    for given in prompts[:, known:].to(model.device).T[..., None]:
         if cache is None:
             output = model(ids, use_cache=True)
         else:
@@ -104,5 +120,6 @@ def _continue(
         cache = getattr(output, name, None)
         sums = output.logits[:, -1].float().softmax(dim=1).cumsum_(dim=1)
         draws = torch.rand(len(ids), 1, generator=generator).to(sums.device) * sums[:, -1:]
-        ids = torch.cat([ids, torch.searchsorted(sums, draws).clamp_(max=sums.shape[1] - 1)], 1)
+        drawn = torch.searchsorted(sums, draws).clamp_(max=sums.shape[1] - 1)
+        ids = torch.cat([ids, torch.where(given == _FREE, drawn, given)], 1)
     return ids.cpu()
