@@ -168,6 +168,15 @@ def test_a_token_that_starts_or_ends_every_sequence_is_kept_best():
     assert all(error(model, original, end) < 0.4 * usual for end in ends)
 
 
+def test_many_rows_of_few_images_do_no_harm():
+    def images(count):  # An image's patches are nearly alike.
+        return torch.randn(count, 1, 128) + 0.1 * torch.randn(count, 200, 128)
+
+    original, x = nn.Linear(128, 64), images(64)
+    model, _ = quantized(original, calibration=images(64).split(1))
+    assert error(model, original, x) < 1.1 * error(quantized(original)[0], original, x)
+
+
 def test_a_dead_feature_keeps_its_weights_and_one_row_does_no_harm():
     original, x = mlp(), torch.randn(400, 80)
     plain = error(quantized(original)[0], original, x)

@@ -57,7 +57,7 @@ class Compensation:
         self._shrinkage = 0.04 if is_for_text else 0.002
         self._damping = _TEXT_DAMPING if is_for_text else _DAMPING
         self._pending = {it: stage for stage in stages for it in stage.layers}
-        self._moments = {stage: Moments(stage.layers[0].name) for stage in stages}
+        self._moments = {it: Moments(it.layers[0].name, not is_for_text) for it in stages}
         self._smoothing: dict[Layer, torch.Tensor] = {}  # Folded at the end, for the float calls.
         self._in_float: dict[Layer, torch.Tensor] = {}  # The few weights that are in use.
         self._calls: dict[threading.Thread, tuple[Call, Example, bool]] = {}
@@ -107,8 +107,9 @@ class Compensation:
         self, stage: Stage, examples: list[Example], pairs: list[tuple[Call, Call]]
     ) -> None:
         def inputs_of(call: Call, example: Example) -> Inputs:
-            source, values = call.residual or (None, None)
-            residual = example.rows_of(values) if source and source == stage.residual else None
+            residual = None
+            if call.residual is not None and call.residual[0] == stage.residual:
+                residual = example.rows_of(call.residual[1])
             return Inputs(example.rows_of(call.input), residual)
 
         w = self._float_weight(stage.layers[0]).float() if _drifts_at_output(stage) else None

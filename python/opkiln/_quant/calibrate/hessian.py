@@ -10,6 +10,7 @@ _BAND = 256
 # Of all rows, what the mean first row counts for, and the mean last one. Every token attends to a
 # sink, a class token or a separator, so the error in its key and value reaches them all.
 _END_SHARE = 0.25
+_TRIED_SHRINKAGES = (0, 0.05, 0.2, 0.8, 3.2)
 
 
 def row_weights(x: torch.Tensor) -> torch.Tensor:
@@ -18,9 +19,50 @@ def row_weights(x: torch.Tensor) -> torch.Tensor:
     return (_LONGEST_ROW * norms[norms > 0].median() / norms).nan_to_num_(1).clamp_(max=1)
 
 
+def _add_products(total: torch.Tensor, x: torch.Tensor) -> None:
+    """To the upper triangle."""
+    for first in range(0, x.shape[1], _BAND):
+        band = slice(first, first + _BAND)
+        total[band, first:].addmm_(x[:, band].T, x[:, first:])
+
+
+def _regularized(upper: torch.Tensor, rows: int, shrinkage: float, damping: float) -> torch.Tensor:
+    """In place."""
+    hessian = upper.triu_()
+    hessian += hessian.triu(1).T
+    diagonal = hessian.diagonal()
+    typical = diagonal[diagonal > 0].median()  # One outlier feature would rule a mean.
+    diagonal *= 1 + shrinkage + 0.5 * len(hessian) / rows
+    diagonal += (damping + 8 / rows) * typical
+    return hessian
+
+
+def _best_shrinkage(upper: torch.Tensor, rows: int, held_out: torch.Tensor) -> float:
+    """That with which compensation leaves the least error on rows that it didn't see.
+
+    An image's patches are so alike that they count for far fewer rows than they are.
+    """
+    errors: dict[float, float] = {}
+    for tried in _TRIED_SHRINKAGES:
+        lower, failed = torch.linalg.cholesky_ex(_regularized(upper.clone(), rows, tried, tried))
+        if failed:
+            continue
+        left = torch.linalg.solve_triangular(lower, held_out.T, upper=False)
+        errors[tried] = float(left.mul_(lower.diagonal()[:, None]).norm())
+        if errors[tried] > min(errors.values()):
+            break
+    # The least that is nearly the best, since it also weakens the correction of drift.
+    return next((it for it in errors if errors[it] <= 1.02 * min(errors.values())), 0.0)
+
+
 class Moments:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    """``validates`` measures how far to trust the rows, in one more matrix of memory."""
+
+    def __init__(self, name: str, validates: bool = False) -> None:
+        self.name, self._validates = name, validates
+        self._first_rows = 0
+        self._first_products: torch.Tensor | None = None
+        self._held_out: list[torch.Tensor] = []
         self.rows = 0
         self.samples: list[torch.Tensor] = []
         self._products: torch.Tensor | None = None
@@ -45,9 +87,15 @@ class Moments:
         width = x.shape[1]
         if self._products is None:
             self._products = x.new_zeros(width, width)
-        for first in range(0, width, _BAND):  # The upper triangle is enough.
-            band = slice(first, first + _BAND)
-            self._products[band, first:].addmm_(x[:, band].T, x[:, first:])
+        if self._validates:  # The halves are joined at the end.
+            if self._first_products is None:
+                self._first_products = torch.zeros_like(self._products)
+            _add_products(self._first_products, x[:first_half])
+            _add_products(self._products, x[first_half:])
+            self._first_rows += first_half
+            self._held_out.append(x[first_half::_SAMPLE_STRIDE].clone())
+        else:
+            _add_products(self._products, x)
         if drift is not None:
             drift = drift * weights
             if self._drifts is None:
@@ -71,14 +119,18 @@ class Moments:
     def take_hessian(self, shrinkage: float, damping: float) -> torch.Tensor:
         """Positive definite. The fewer the rows, the less it trusts their correlations."""
         assert self._products is not None
-        hessian, self._products = self._products.triu_(), None
-        if not checks.all_finite(hessian):
+        upper, self._products = self._products, None
+        first, self._first_products = self._first_products, None
+        if first is not None:
+            upper += first
+        if not checks.all_finite(upper):
             raise ValueError(f"calibration: the input of {self.name} is too large for float32")
-        hessian += hessian.triu(1).T
-        diagonal = hessian.diagonal()
-        typical = diagonal[diagonal > 0].median()  # One outlier feature would rule a mean.
-        diagonal *= 1 + shrinkage + 0.5 * len(hessian) / self.rows
-        diagonal += (damping + 8 / self.rows) * typical
+        more = 0.0
+        if first is not None and 0 < self._first_rows < self.rows:
+            more = _best_shrinkage(first, self._first_rows, torch.cat(self._held_out))
+            more *= self._first_rows / self.rows
+        del first
+        hessian = _regularized(upper, self.rows, shrinkage + more, damping + more)
         if self._end_inputs:
             ends = _mean_ends(self._end_inputs)
             hessian.addmm_(ends.T, ends, alpha=_END_SHARE * self.rows)
