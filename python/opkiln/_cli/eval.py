@@ -122,10 +122,9 @@ def _measure(options: argparse.Namespace, policies: dict[str, Policy]) -> Iterat
             raise ValueError(f"{name}: {error}") from None
 
     with tempfile.TemporaryFile() as file:
-        size = _size(model)
-        reference = Reference(model.to(device, torch.float32), windows, file)
+        size, reference = _size(model), Reference(windows, file)
+        yield row("float", size, reference.record(model.to(device, torch.float32)))
         del model
-        yield row("float", size, reference.own_score)
         for name, policy in policies.items():
             yield scored(name, contents, policy.using(find_tokenizer, device))
         for name, path in zip(options.compare, checkpoints, strict=True):

@@ -45,18 +45,21 @@ def check_room(windows: Sequence[Window], vocabulary: int) -> None:
 class Reference:
     """The float model's predictions, kept in a file so that it runs once and can leave memory."""
 
-    def __init__(self, model: Any, windows: Sequence[Window], file: IO[bytes]) -> None:
+    def __init__(self, windows: Sequence[Window], file: IO[bytes]) -> None:
         self._windows = windows
         self._file = file
         self.tokens = sum(len(window.targets) for window in windows)
+
+    def record(self, model: Any) -> Score:
+        """Fills the file, and gives the float model's own score."""
         loss = 0.0
         for log_probs, targets in self._predictions(model):
             loss -= float(log_probs.gather(1, targets).sum())
             # With the likeliest token at zero, float16 is finest where the probability is.
             # The rounding adds under 1e-6 to a divergence.
             shifted = log_probs - log_probs.amax(dim=1, keepdim=True)
-            file.write(shifted.half().cpu().numpy().data)
-        self.own_score = Score(self._perplexity(loss), 0.0, 1.0)
+            self._file.write(shifted.half().cpu().numpy().data)
+        return Score(self._perplexity(loss), 0.0, 1.0)
 
     def score(self, model: Any) -> Score:
         self._file.seek(0)
