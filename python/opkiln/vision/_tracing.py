@@ -103,19 +103,21 @@ def _retinanet_detections(
     anchors: list[list[Tensor]],
     image_shapes: list[Size],
 ) -> list[Detections]:
-    detections = []
+    classes, detections = head_outputs["cls_logits"][0].shape[-1], []
     for image, shape in enumerate(image_shapes):
-        levels = zip(
-            head_outputs["cls_logits"], head_outputs["bbox_regression"], anchors[image], strict=True
-        )
-        found = []
-        for logits, codes, priors in levels:
+        found, start = [], 0
+        for logits in head_outputs["cls_logits"]:
             column = logits[image].sigmoid().reshape(-1, 1)
             scores, indices = ops._top_scores(column, self.score_thresh, self.topk_candidates)
-            rows, labels = _divmod(indices, logits.shape[-1])
-            found.append((codes[image][rows], priors[rows], scores, labels))
-        codes, priors, scores, labels = map(torch.cat, zip(*found, strict=True))
-        boxes = _clip(self.box_coder.decode_single(codes, priors), shape)
+            found.append((scores, indices + start))
+            start += column.shape[0]
+        scores, indices = map(torch.cat, zip(*found, strict=True))
+        # All of them, but under one count: every op on a sum of counts is slow to export.
+        every = ops._nonzero(indices >= 0)
+        scores, (rows, labels) = scores[every], _divmod(indices[every], classes)
+        codes = torch.cat([level[image] for level in head_outputs["bbox_regression"]])
+        decoded = self.box_coder.decode_single(codes[rows], torch.cat(anchors[image])[rows])
+        boxes = _clip(decoded, shape)
         detections.append(_survivors(self, boxes, scores, labels))
     return detections
 
