@@ -108,6 +108,18 @@ def test_masks_with_rows_that_hide_every_key(isa, queries):
     assert (found["_sdpa"], found["softmax"]) == (5, 0)
 
 
+@pytest.mark.parametrize("queries", [2, 30])
+def test_masked_fill_hides_a_score_that_is_nan(isa, queries):
+    def cosine(q, k, v, padding):
+        scores = q @ (k / k.norm(dim=-1, keepdim=True)).transpose(-1, -2)
+        return scores.masked_fill(padding, -math.inf).softmax(-1) @ v
+
+    k, v = torch.randn(2, 1, 2, 9, 8).unbind()
+    padding = torch.arange(9) >= 6
+    k[:, :, padding] = 0
+    assert fused(cosine, torch.randn(1, 2, queries, 8), k, v, padding)["_sdpa"] == 1
+
+
 def test_what_is_not_quite_a_pattern_is_left():
     def function(q, k, bias):
         scores = q @ k.transpose(-1, -2)

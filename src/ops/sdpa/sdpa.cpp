@@ -52,7 +52,7 @@ void attend(const SdpaArgs& args, const Head& head, int64_t row, double* weights
     }
     // In float, where a mask of the lowest value absorbs the score.
     const float bias = args.mask ? mask_bias(*args.mask, head.mask[row] + at) : 0;
-    weights[at] = static_cast<float>(dot * args.scale) + bias;
+    weights[at] = bias == -INFINITY ? bias : static_cast<float>(dot * args.scale) + bias;
     most = std::max(most, weights[at]);
   }
   double total = 0;

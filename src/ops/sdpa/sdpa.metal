@@ -46,8 +46,7 @@ struct SdpaHead {
     if (!mask.exists()) return dot * scale;
     const long place = mask_rows.at(first_row + row, at);
     if (mask.dtype != DType::kBool) return dot * scale + mask[place];
-    return dot * scale +
-           (static_cast<device const uchar*>(mask.data)[place] != 0 ? 0.0F : -INFINITY);
+    return static_cast<device const uchar*>(mask.data)[place] != 0 ? dot * scale : -INFINITY;
   }
 
   void write(int row, int d, float sum, float total) const {

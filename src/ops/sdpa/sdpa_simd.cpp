@@ -180,7 +180,11 @@ class Task {
       float* scores = scores_ + key * kTileQueries;
       const float* biases = biases_ + key * kTileQueries;
       if (has_biases) {
-        for_each_sum<Vectors>([&](int r, int v, int at) { sums[r][v] += simd::load(biases + at); });
+        for_each_sum<Vectors>([&](int r, int v, int at) {
+          // As masked_fill does, -infinity hides even a NaN.
+          const F32 bias = simd::load(biases + at);
+          sums[r][v] = bias == -INFINITY ? bias : sums[r][v] + bias;
+        });
       }
       for_each_sum<Vectors>([&](int r, int v, int at) { simd::store(scores + at, sums[r][v]); });
       OPKILN_UNROLL
