@@ -171,7 +171,7 @@ def draw(path: Path, studies: dict[str, list[Row]]) -> None:
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("")
             axes.grid(alpha=0.3)
-            axes.margins(0.14)
+            axes.margins(0.22)
             for index, kind in enumerate(kinds):
                 own = [row for row in rows if row["series"] == kind]
                 points = [(row["bytes"] / 1e6, row["kl"][text]) for row in own]
