@@ -207,15 +207,20 @@ class Pool:
                 and self._decoder.max_rewind is None
                 and (kept == len(source.tokens) or not self._decoder.has_pages)
             ):
-                sequence.cache, source.cache = source.cache, sequence.cache
-                self._inherit(sequence, source, kept)
-                self._hold(sequence, source.blocks[: kept // PAGE])
-                self._discard(source)
+                self._take_over(sequence, source, kept)
             elif kept > 0:
                 self._fork(sequence, source, kept)
                 if source in self._ended:
                     self._ended[source] = self._ended.pop(source)
         return max(shared.values(), default=0)
+
+    def _take_over(self, sequence: Sequence, source: Sequence, kept: int) -> None:
+        # First, so that no interruption leaves it on offer without its cache.
+        del self._ended[source]
+        sequence.cache = source.cache
+        self._inherit(sequence, source, kept)
+        self._hold(sequence, source.blocks[: kept // PAGE])
+        self._resize(source, 0)
 
     def _take_turn(self, sequence: Sequence, text: list[int], last: int) -> int:
         source = self._resident
