@@ -139,3 +139,9 @@ def worst_error(decoder, twin, prompt=270, steps=64, tokens=None):
         decoder.step(Batch.of([tokens[at]], at), caches) for at in range(prompt, len(tokens))
     ]
     return max(map(relative_error, torch.cat(logits), expected))
+
+
+def logits_after(pool, sequence, text):
+    """In as many steps as that takes."""
+    logits = pool.step([pool.feed(sequence, text)])
+    return logits if len(sequence.tokens) == len(text) else logits_after(pool, sequence, text)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from model_support import tiny_model, with_twin
+from model_support import logits_after, tiny_model, with_twin
 
 import opkiln
 from opkiln._models.build import build_decoder
@@ -26,7 +26,7 @@ def quantized(family, **scheme):
 
 def ask(pool, text):
     sequence = pool.open(text)
-    logits = pool.logits_after(sequence, text)
+    logits = logits_after(pool, sequence, text)
     pool.close(sequence)
     return logits[0], sequence.cached_tokens
 
@@ -82,7 +82,7 @@ def test_a_batch_changes_no_bit(family):
     for index, (prompt, found) in enumerate(zip(PROMPTS, together, strict=True)):
         pool, text = Pool(decoder), continued(prompt, index, 4)
         sequence = pool.open(prompt)
-        alone = [pool.logits_after(sequence, text[: len(prompt) + step]) for step in range(4)]
+        alone = [logits_after(pool, sequence, text[: len(prompt) + step]) for step in range(4)]
         assert torch.equal(found, torch.cat(alone)), index
 
 
@@ -91,7 +91,7 @@ def test_sequences_share_the_pages_of_a_prefix():
     for seed in range(1, 9):
         text = ids(520) + [seed] * 9
         sequence = pool.open(text)
-        pool.logits_after(sequence, text)
+        logits_after(pool, sequence, text)
         assert sequence.cached_tokens == (520 if seed > 1 else 0)
     assert decoder.state.pages_in_use == {None: 4 + 8}
     assert pool.used_tokens == (4 + 8) * 128
@@ -101,7 +101,7 @@ def test_a_window_layer_keeps_only_its_window():
     pool = Pool(decoder := build_decoder(quantized("ministral")))
     sequence = pool.open(text := ids(30))
     for token in ids(700, 1):
-        pool.logits_after(sequence, text)
+        logits_after(pool, sequence, text)
         text.append(token)
     pool.forget()
     assert decoder.state.pages_in_use == {40: 2, None: 6}
@@ -112,7 +112,7 @@ def test_a_conversation_reuses_its_prompt_after_a_long_answer():
     pool = Pool(build_decoder(model))
     sequence = pool.open(text := ids(300))
     for token in ids(400, 1):
-        pool.logits_after(sequence, text)
+        logits_after(pool, sequence, text)
         text.append(token)
     pool.close(sequence)
     for shared, cached in [(697, 697), (296, 296), (200, 0), (201, 200)]:
@@ -126,10 +126,10 @@ def test_room_is_refused_until_a_sequence_ends():
     pool = Pool(decoder := build_decoder(quantized("llama3")), max_tokens=500)
     first, second = pool.open(ids(200)), pool.open(ids(200, 1))
     assert pool.reserve(first, 300)
-    pool.logits_after(first, ids(200))
+    logits_after(pool, first, ids(200))
     assert not pool.reserve(second, 200)
     with pytest.raises(RuntimeError, match="cache of 512 tokens is full"):
-        pool.logits_after(second, ids(200, 1))
+        logits_after(pool, second, ids(200, 1))
     pool.close(first)
     assert pool.reserve(second, 512)
     assert decoder.state.pages_in_use == {None: 0}

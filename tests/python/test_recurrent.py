@@ -8,7 +8,7 @@ import gguf
 import pytest
 import torch
 from checkpoint_support import DATA, rewrite_gguf
-from model_support import RECURRENT, decoder_of, tiny_model, with_twin, worst_error
+from model_support import RECURRENT, decoder_of, logits_after, tiny_model, with_twin, worst_error
 from safetensors.torch import load_file
 
 import opkiln
@@ -62,13 +62,13 @@ def test_sequences_take_a_step_together_and_reuse_their_prefixes(family):
     pool, texts = Pool(decoder_of(model)), [torch.randint(203, (n,)).tolist() for n in (90, 1, 37)]
     sequences = [pool.open(text) for text in texts]
     for sequence, text in zip(sequences, texts, strict=True):
-        pool.logits_after(sequence, text)
+        logits_after(pool, sequence, text)
         text.append(3)
     together = pool.step([pool.feed(*it) for it in zip(sequences, texts, strict=True)])
     texts.append(texts[0][:86] + [1] * 20)
     later = pool.open(texts[-1])
     assert later.cached_tokens >= 80
-    for found, text in zip([*together, *pool.logits_after(later, texts[-1])], texts, strict=True):
+    for found, text in zip([*together, *logits_after(pool, later, texts[-1])], texts, strict=True):
         assert relative_error(found, twin(torch.tensor([text])).logits[0, -1]) < 3e-3
 
 

@@ -149,13 +149,6 @@ class Pool:
         rows = [next(parts) if it.tokens else it.sequence.after_prompt for it in feeds]
         return torch.cat([it for it in rows if it is not None])
 
-    def logits_after(self, sequence: Sequence, text: list[int], last: int = 1) -> torch.Tensor:
-        """Those after each of the text's ``last`` tokens, in as many steps as that takes."""
-        parts = [self.step([self.feed(sequence, text, last=last)])]
-        while len(sequence.tokens) < len(text):
-            parts.append(self.step([self.feed(sequence, text, last=last)]))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
     def close(self, sequence: Sequence) -> None:
         self._closing.append(sequence)
 
