@@ -23,8 +23,27 @@ if [[ ! -d $wheels ]]; then
   mv "$wheels.new" "$wheels"
 fi
 
-export ZIG="$wheels/ziglang/zig" FRAMEWORKS=../../tests/macos
-export CCACHE_BASEDIR="$PWD" CCACHE_COMPILERCHECK="string:$zig $(cksum <tests/macos/zig-c++)"
+# Stand-ins for the frameworks. Each exports what Apple's own build of MLX takes from it.
+mkdir -p build/macos-sdk
+cp -ru tests/macos/*.framework build/macos-sdk
+for framework in CoreGraphics Foundation Metal; do
+  symbols=$(llvm-nm-19 -mu "$wheels/mlx/lib/libmlx.dylib" |
+    sed -nE "s/.* (_\w+) \(from (${framework/Foundation/Foundation|CoreFoundation|libobjc})\)$/\1/p" | paste -sd,)
+  mkdir -p "build/macos-sdk/$framework.framework"
+  cat >"build/macos-sdk/$framework.framework/$framework.tbd" <<END
+--- !tapi-tbd
+tbd-version: 4
+targets: [ arm64-macos ]
+install-name: /System/Library/Frameworks/$framework.framework/$framework
+exports:
+  - targets: [ arm64-macos ]
+    symbols: [ ${symbols:-_unused} ]
+...
+END
+done
+
+export ZIG="$wheels/ziglang/zig" FRAMEWORKS=../macos-sdk
+export CCACHE_BASEDIR="$PWD" CCACHE_DEPEND=1 CCACHE_COMPILERCHECK="string:$zig $(cksum <tests/macos/zig-c++)"
 cmake -S . -B build/macos -G Ninja --log-level=WARNING \
   -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 \
   -DCMAKE_CXX_COMPILER="$PWD/tests/macos/zig-c++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
@@ -34,7 +53,7 @@ cmake -S . -B build/macos -G Ninja --log-level=WARNING \
   -DSKBUILD=2 -DSKBUILD_SCRIPTS_DIR=bin -DOPKILN_CUDA=OFF -DOPKILN_EXECUTORCH_METAL=ON \
   -DOPKILN_TORCH_DIR="$wheels/torch" -Dexecutorch_DIR="$wheels/executorch/share/cmake" \
   -DOPKILN_METAL_CPP="$wheels/mlx/include/metal_cpp"
-cmake --build build/macos --parallel "$(nproc)"
+cmake --build build/macos --parallel "$(nproc)" -- -k 0
 
 # CMake ignores a failure to write a search path at install time.
 cmake --install build/macos --prefix build/macos/wheel >/dev/null

@@ -26,7 +26,7 @@ class SelfAttention(Mixer):
             self._scales = cache_scales(own, self._project, site.block.norm, site.spec)
         else:
             source: Any = site.earlier[own.shares]
-            self.reads, self._scales = source, (1.0, *source._scales[1:])
+            self.reads, self._scales = source, (1.0, source._scales[1], source._scales[2])
 
     def __call__(self, x: Any, step: Step, /, *state: Any) -> Any:
         return self._attend(self.qkv(x), step, *state)
