@@ -45,7 +45,8 @@ def _maximum(size: Any) -> int | None:
     """torch derives no range from a bound with many unknown sizes, as a cat of levels has."""
     if not isinstance(size, torch.SymInt) or size.node.hint is not None:
         return None
-    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    environment: Any = size.node.shape_env
+    upper = environment.bound_sympy(size.node.expr).upper
     return int(upper) if upper.is_Integer else None
 
 
