@@ -9,10 +9,10 @@ namespace opkiln::core {
 namespace {
 
 Status missing_kernel(const Operator& op, Device device) {
-  const char* remedy = device != Device::kCuda
-                           ? ""
-                           : ", or reinstall it where nvcc is on the PATH, with pip's option "
-                             "-Ccmake.define.OPKILN_CUDA=ON";
+  const char* remedy = device != Device::kCuda ? ""
+                                               : ". If it was built without CUDA, reinstall it "
+                                                 "where nvcc is on the PATH, with pip's option "
+                                                 "-Ccmake.define.OPKILN_CUDA=ON";
   return Status::error("this build of %s has no %s kernel for it; move the tensors to the CPU%s",
                        op.library.c_str(), name_of(device), remedy);
 }
