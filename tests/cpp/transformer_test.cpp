@@ -215,6 +215,35 @@ TEST(Attention, EachFormMatchesTheReferenceOnABatchInPages) {
   }
 }
 
+// Kernels are compared on one cache, since a value near a tie can round either way.
+TEST(Attention, AnInt8CacheIsReadExactlyAndIsCloseToFloat16) {
+  for (int seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const Heads heads{2, 1 + seed, seed % 2 == 0 ? 16 : 48};
+    Arguments arguments = attention_at(random, 0, 70, 1, heads);
+    const std::vector<double> in_float16 = run("opkiln::_attention", arguments).only().values();
+    for (const Isa isa : available_isas()) {
+      SCOPED_TRACE(name_of(isa));
+      // All bits set make a scale of NaN, which must not be used.
+      arguments.insert_or_assign("key_cache",
+                                 Tensor::full(DType::kInt8, {2, 6, heads.size + 4, 16}, -1));
+      arguments.insert_or_assign("value_cache",
+                                 Tensor::full(DType::kInt8, {2, 96, heads.size + 4}, -1));
+      const std::vector<double> found = run("opkiln::_attention", arguments, isa).only().values();
+      for (size_t at = 0; at < found.size(); ++at) ASSERT_NEAR(found[at], in_float16[at], 2e-2);
+    }
+    const int64_t tokens = seed % 4 == 3 ? 9 : 1;
+    arguments.insert_or_assign(
+        "qkv",
+        Tensor::uniform(DType::kFloat32, {tokens, 2 * heads.group * heads.size}, -1, 1, random));
+    arguments.insert_or_assign("angles", Tensor::full(DType::kFloat32, {tokens, 2, 8}, 0.7));
+    arguments.insert_or_assign("position", Tensor::full(DType::kInt64, {1}, 70 - tokens));
+    arguments.emplace("only_reads", true);
+    expect_kernels_match_reference("opkiln::_attention", arguments, 1e-5);
+  }
+}
+
 TEST(Attention, ABadRunOrPageIsAnError) {
   Random random(1);
   const auto error_with = [&](const char* name, int64_t index, double value) {

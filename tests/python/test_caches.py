@@ -11,7 +11,7 @@ from opkiln._models.build import build_decoder
 from opkiln._models.caches import Pool
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
-from support import relative_error
+from support import needs_executorch, relative_error
 
 
 def ids(count, seed=0):
@@ -142,3 +142,36 @@ def test_ended_sequences_hold_a_bounded_number_of_pages():
     pool.open([0])
     assert decoder.state.pages_in_use[None] <= 2 + 16
     assert ask(pool, ids(250, 29))[1] == 250
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma4"])
+def test_an_int8_cache_is_smaller_and_close_in_a_batch(family):
+    model, twin = with_twin(tiny_model(family))
+    decoder = build_decoder(model, cache_dtype=torch.int8)
+    sizes = [
+        sum(it.nbytes for it in own.empty_state(128)) for own in (decoder, build_decoder(model))
+    ]
+    assert sizes[0] < 0.63 * sizes[1]
+    prompts = PROMPTS[3:6]
+    for index, found in enumerate(answer_together(Pool(decoder), prompts, 5, random.Random(0))):
+        expected = twin(torch.tensor([continued(prompts[index], index, 5)])).logits[0, -5:]
+        assert 1e-3 < relative_error(found, expected) < 5e-2
+
+
+@needs_executorch
+def test_an_export_keeps_an_int8_cache(tmp_path):
+    model = opkiln.LanguageModel(tiny_model(), cache_dtype="int8")
+    model.export(path := tmp_path / "model.pte")
+    program = opkiln.LanguageModel(path)
+    assert program.generate(ids(40), 20).tokens == model.generate(ids(40), 20).tokens
+    with pytest.raises(ValueError, match="Metal has no kernel for an int8 cache"):
+        model.export(path, device="metal")
+    with pytest.raises(ValueError, match="quantization of its export"):
+        opkiln.LanguageModel(path, cache_dtype="int8")
+
+
+def test_an_int8_cache_is_refused_off_the_fused_path():
+    with pytest.raises(ValueError, match="needs the fused path, but GPTNeoXForCausalLM is not"):
+        opkiln.LanguageModel(tiny_model("gpt_neox"), cache_dtype="int8")
+    with pytest.raises(ValueError, match="cache_dtype must be 'float16' or 'int8', got 'fp8'"):
+        opkiln.LanguageModel(tiny_model(), cache_dtype="fp8")

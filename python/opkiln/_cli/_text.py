@@ -31,6 +31,7 @@ def open_language_model(options: argparse.Namespace, **limits: Any) -> LanguageM
         device,
         options.context,
         adapter=options.adapter,
+        cache_dtype=options.cache_dtype,
         **limits,
         **scheme_of(options),
     )

@@ -1,6 +1,9 @@
 """Makes a decoder of a transformers model: a fused one if its family allows."""
 
+import dataclasses
 from typing import Any
+
+import torch
 
 from opkiln._base.checks import check_integer
 from opkiln._base.limits import MAX_CONTEXT
@@ -39,7 +42,9 @@ def not_fused_sentence(model: Any, reason: NotFusable) -> str:
     return f"{type(model).__name__} is not fused: {reason}."
 
 
-def build_decoder(model: Any, context: int | None = None) -> Decoder:
+def build_decoder(
+    model: Any, context: int | None = None, cache_dtype: torch.dtype = torch.float16
+) -> Decoder:
     """A decoder that shares the model's weights. It may change the model's other parts."""
     check_causal(model)
     limit = context_limit(model)
@@ -47,9 +52,11 @@ def build_decoder(model: Any, context: int | None = None) -> Decoder:
     for module in filter(drops_values, model.modules()):
         module.training = False
     try:
-        return fuse(spec_of(model), context)
+        return fuse(dataclasses.replace(spec_of(model), cache_dtype=cache_dtype), context)
     except NotFusable as reason:
         sentence = not_fused_sentence(model, reason)
+    if cache_dtype != torch.float16:
+        raise ValueError(f"cache_dtype: an int8 cache needs the fused path, but {sentence}")
     from opkiln._models import generic, stateful  # Importing transformers takes seconds.
 
     kind = generic.GenericDecoder if generic.has_plain_cache(model) else stateful.StatefulDecoder

@@ -191,3 +191,4 @@ class Spec:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     layer_inputs: LayerInputs | None = None
+    cache_dtype: torch.dtype = torch.float16  # Or int8. It is the user's choice, not a family's.

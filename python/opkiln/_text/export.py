@@ -61,6 +61,8 @@ def _write_fused(
     with quiet_dependencies():
         from opkiln._executorch.graph_writer import planned_bytes, write_graph
 
+    if device == "metal" and decoder.transformer.spec.cache_dtype == torch.int8:
+        raise ValueError("device: Metal has no kernel for an int8 cache")
     graph, transformer = decoder.record_program(context, max_tokens), decoder.transformer
     own: dict[str, Any] = {NAMES_METHOD: "tokens,position", DIMENSIONS_METHOD: "fd,f"}
     if (max_rewind := decoder.program_rewind(context, max_tokens)) is not None:

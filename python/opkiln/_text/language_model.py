@@ -48,6 +48,8 @@ class LanguageModel:
             only take turns: on a GPU, or off the fused path.
         cache_tokens: the most tokens that all answers hold in the cache, which also limits the
             context. By default, what a quarter of the memory holds, and at least one context.
+        cache_dtype: ``"int8"`` nearly halves the cache, at some cost in quality. It needs the
+            fused path on a CPU, and an export keeps it.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
             Of a quantized one, they change only the layers that it left in float.
 
@@ -68,6 +70,7 @@ class LanguageModel:
         mmap: bool = False,
         max_sequences: int | None = None,
         cache_tokens: int | None = None,
+        cache_dtype: str = "float16",
         **scheme: Any,
     ) -> None:
         if context is not None:
@@ -76,10 +79,13 @@ class LanguageModel:
             check_integer("max_sequences", max_sequences, 1, MAX_SEQUENCES)
         if cache_tokens is not None:
             check_integer("cache_tokens", cache_tokens, context or 2, MAX_CACHE_TOKENS)
+        if cache_dtype not in ("float16", "int8"):
+            raise ValueError(f"cache_dtype must be 'float16' or 'int8', got {cache_dtype!r}")
         if mmap and not is_program(source):
             raise ValueError("mmap is for a .pte; other weights are repacked as they load")
         start = time.perf_counter()
-        self._model = _open(source, device, context, tokenizer, adapter, mmap, scheme)
+        cells = getattr(torch, cache_dtype)
+        self._model = _open(source, device, context, cells, tokenizer, adapter, mmap, scheme)
         self._load_seconds = time.perf_counter() - start
         decoder = self._model.decoder
         self.context = decoder.context = min(decoder.context, cache_tokens or MAX_CONTEXT)
@@ -252,6 +258,7 @@ def _open(
     source: Any,
     device: Any,
     context: int | None,
+    cache_dtype: torch.dtype,
     tokenizer: Any,
     adapter: PathLike | None,
     mmap: bool,
@@ -264,21 +271,30 @@ def _open(
                 f"got {type(source).__name__}"
             )
         place = source.device if device is None else check_device("device", device)
-        return open_transformers_model(source, tokenizer, adapter, place, context, scheme)
+        _check_cache(cache_dtype, place)
+        return open_transformers_model(
+            source, tokenizer, adapter, place, context, cache_dtype, scheme
+        )
     if tokenizer is not None:
         raise ValueError(f"tokenizer is for a transformers model; {source} uses its own")
     place = check_device("device", device or "cpu")
     if not is_program(source):
-        return open_checkpoint(source, adapter, place, context, scheme)
+        _check_cache(cache_dtype, place)
+        return open_checkpoint(source, adapter, place, context, cache_dtype, scheme)
     if adapter is not None:
         raise ValueError(f"{source} takes no adapter; give it to the export")
-    if scheme or place.type != "cpu":
+    if scheme or place.type != "cpu" or cache_dtype != torch.float16:
         raise ValueError(f"{source} runs on the CPU, with the quantization of its export")
     model = open_program(Path(source).expanduser(), mmap)
     model.decoder.context = check_integer(
         "context", context or model.decoder.context, 1, model.decoder.context
     )
     return model
+
+
+def _check_cache(dtype: torch.dtype, device: torch.device) -> None:
+    if dtype == torch.int8 and device.type != "cpu":
+        raise ValueError(f"cache_dtype: an int8 cache needs a CPU, not {device}")
 
 
 def _as_list(name: str, items: Any, wanted: str) -> list[Any]:

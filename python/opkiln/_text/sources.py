@@ -36,6 +36,7 @@ def open_checkpoint(
     adapter: PathLike | None,
     device: torch.device,
     context: int | None,
+    cache_dtype: torch.dtype,
     scheme: dict[str, Any],
 ) -> TextModel:
     Policy.of(**scheme)  # A bad one shows before any download.
@@ -47,7 +48,9 @@ def open_checkpoint(
     dtype = None if device.type == "cuda" else torch.float32
     model, report = build_model(contents, dtype, policy, merges=False)
     settings = contents.generation or contents.config
-    opened = _text_model(model, str(source), codec, device, context, str(settings.path))
+    opened = _text_model(
+        model, str(source), codec, device, context, cache_dtype, str(settings.path)
+    )
     if opened.decoder.why_not_fused and not foreseen:
         warnings.warn(opened.decoder.why_not_fused, stacklevel=4)
     sources = [contents.source or contents.path, *(it.folder for it in contents.adapters)]
@@ -60,6 +63,7 @@ def open_transformers_model(
     adapter: PathLike | None,
     device: torch.device,
     context: int | None,
+    cache_dtype: torch.dtype,
     scheme: dict[str, Any],
 ) -> TextModel:
     from opkiln._checkpoints.build import rebuild  # Importing transformers takes seconds.
@@ -87,7 +91,9 @@ def open_transformers_model(
         stored = open_adapter(adapter)
         report = rebuild(model.cpu(), stored if model is whole else text_adapter(stored), policy)
         sources.append(stored.folder)
-    opened = _text_model(model, type(source).__name__, codec, device, context, "generation_config")
+    opened = _text_model(
+        model, type(source).__name__, codec, device, context, cache_dtype, "generation_config"
+    )
     return dataclasses.replace(opened, sources=sources, report=report)
 
 
@@ -107,11 +113,12 @@ def _text_model(
     codec: Codec | None,
     device: torch.device,
     context: int | None,
+    cache_dtype: torch.dtype,
     settings_name: str,
 ) -> TextModel:
     if device.type == "cuda" and model.dtype == torch.float32:
         model.bfloat16()  # The tensor cores take only 16-bit activations.
-    decoder = build_decoder(model.to(device), context)
+    decoder = build_decoder(model.to(device), context, cache_dtype)
     settings = model.generation_config
     # The places that name stop tokens often disagree.
     named = (getattr(it, "eos_token_id", None) for it in (settings, model.config))

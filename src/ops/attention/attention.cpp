@@ -30,7 +30,7 @@ Status check_places(const AttentionArgs& args, const AttentionShape& shape, cons
 
 Status check_attention(const AttentionArgs& args, Context& /*context*/) {
   const int64_t key_heads = args.key_cache.size(0);
-  const int64_t size = args.key_cache.size(2);
+  const int64_t size = args.head_size();
   OPKILN_REQUIRE(key_heads > 0 && args.heads % key_heads == 0,
                  "heads must be a multiple of the %" PRId64 " in key_cache, got %" PRId64,
                  key_heads, args.heads);
@@ -69,9 +69,25 @@ class Token {
   void append(int key_head) const {
     const Head key = rotated(shape_.heads + key_head, args_.key_norm);
     const Head value = load(shape_.heads + shape_.key_heads + key_head, args_.norms_values);
+    std::array<float, kMaxHeadSize> keys{};
+    std::array<float, kMaxHeadSize> values{};
     for (int d = 0; d < shape_.size; ++d) {
-      key_at(key_head, position_, d) = Float16(static_cast<float>(key[d] * args_.key_scale));
-      value_at(key_head, position_, d) = Float16(static_cast<float>(value[d] * args_.value_scale));
+      keys[d] = static_cast<float>(key[d] * args_.key_scale);
+      values[d] = static_cast<float>(value[d] * args_.value_scale);
+    }
+    const int64_t place = places_(position_);
+    const int64_t first_key = shape_.key_at(key_head, place);
+    const int64_t first_value = shape_.value_at(key_head, place);
+    if (args_.has_int8_cache()) {
+      auto* cells = args_.key_cache.as<int8_t>();
+      round_to_int8(keys.data(), shape_.size, cells + first_key, kKeyBlock,
+                    cells + shape_.key_scale_at(key_head, place));
+      cells = args_.value_cache.as<int8_t>() + first_value;
+      return round_to_int8(values.data(), shape_.size, cells, 1, cells + shape_.size);
+    }
+    for (int64_t d = 0; d < shape_.size; ++d) {
+      args_.key_cache.as<Float16>()[first_key + d * kKeyBlock] = Float16(keys[d]);
+      args_.value_cache.as<Float16>()[first_value + d] = Float16(values[d]);
     }
   }
 
@@ -102,11 +118,17 @@ class Token {
   }
 
  private:
-  Float16& key_at(int key_head, int64_t at, int d) const {
-    return args_.key_cache.as<Float16>()[shape_.key_at(key_head, places_(at)) + d * kKeyBlock];
+  static double cached(const TensorView& cache, int64_t at, int64_t scale_at) {
+    if (cache.dtype != DType::kInt8) return cache.as<Float16>()[at];
+    return static_cast<double>(cache.as<int8_t>()[at]) * load_scale(cache.as<int8_t>() + scale_at);
   }
-  Float16& value_at(int key_head, int64_t at, int d) const {
-    return args_.value_cache.as<Float16>()[shape_.value_at(key_head, places_(at)) + d];
+  double key_at(int key_head, int64_t at, int64_t d) const {
+    return cached(args_.key_cache, shape_.key_at(key_head, places_(at)) + d * kKeyBlock,
+                  shape_.key_scale_at(key_head, places_(at)));
+  }
+  double value_at(int key_head, int64_t at, int d) const {
+    const int64_t first = shape_.value_at(key_head, places_(at));
+    return cached(args_.value_cache, first + d, first + shape_.size);
   }
 
   Head load(int head, bool normalizes) const {
@@ -170,20 +192,21 @@ OPKILN_OP(_attention, AttentionArgs) {
   op.input(&Args::angles, "angles", "[T, 2, P]", DType::kFloat32,
            "From _rotary_angles. They turn the first 2 P features of a head.");
   op.input(&Args::position, "position", "[...]", DType::kInt64, kRunsDoc);
-  op.mutated(&Args::key_cache, "key_cache", "[G, B, D, 16]", DType::kFloat16,
+  op.mutated(&Args::key_cache, "key_cache", "[G, B, D, 16]", DType::kFloat16 | DType::kInt8,
              "Keys, in blocks of 16 positions. What no call has written is never used. "
-             "A position past its end is an error, or gives zeros on a GPU.");
-  op.mutated(&Args::value_cache, "value_cache", "[G, 16 * B, D]", DType::kFloat16, "Values.");
+             "A position past its end is an error, or gives zeros on a GPU. In int8, which only a "
+             "CPU takes, D is a head size and 4 more, for a scale.");
+  op.mutated(&Args::value_cache, "value_cache", "[G, 16 * B, D]", dtype_of("key_cache"), "Values.");
   op.scalar(&Args::heads, "heads", "How many queries a token has.").range(1, kMaxHeads);
   op.scalar(&Args::scale, "scale", "Multiplies the scores.");
   op.scalar(&Args::window, "window",
             "How many positions a token sees, its own included, if not all.")
       .range(1, INT32_MAX)
       .defaults_to("None");
-  op.input(&Args::query_norm, "query_norm", "[D]", kFloats,
+  op.input(&Args::query_norm, "query_norm", "[D / 16 * 16]", kFloats,
            "The gains of an RMS norm of each query.")
       .defaults_to("None");
-  op.input(&Args::key_norm, "key_norm", "[D]", kFloats, "The same for each key.")
+  op.input(&Args::key_norm, "key_norm", "[D / 16 * 16]", kFloats, "The same for each key.")
       .defaults_to("None");
   op.scalar(&Args::eps, "eps", "Added to those norms' mean squares.").defaults_to("0.0");
   op.scalar(&Args::query_scale, "query_scale", "As key_scale, where a GPU rounds the queries.")
@@ -211,7 +234,8 @@ OPKILN_OP(_attention, AttentionArgs) {
   op.scalar(&Args::growth_period, "growth_period", "See query_growth.")
       .range(1, INT32_MAX)
       .defaults_to("1");
-  op.output(&Args::y, "y", "[T, heads * D]", dtype_of("qkv"), "Each query's mix of values.");
+  op.output(&Args::y, "y", "[T, heads * (D / 16 * 16)]", dtype_of("qkv"),
+            "Each query's mix of values.");
   op.check(check_attention);
   op.kernel(Device::kCpu, attention_reference);
   op.kernel(OPKILN_SIMD_VERSIONS(attention));

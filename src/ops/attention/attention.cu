@@ -196,6 +196,7 @@ Status attention_cuda(const AttentionArgs& args, Context& context) {
   OPKILN_REQUIRE(!args.pages && !args.sinks && !args.soft_cap && !args.norms_values &&
                      !args.only_reads && args.query_growth == 0,
                  "pages and the arguments after it have no CUDA kernel");
+  OPKILN_REQUIRE(!args.has_int8_cache(), "key_cache must be float16 on CUDA");
   OPKILN_REQUIRE(shape.size <= kMostFeatures && 2 * args.angles.size(2) == shape.size,
                  "on CUDA, angles must turn whole heads of at most %d features", kMostFeatures);
   if (shape.tokens == 0) return Status::success();

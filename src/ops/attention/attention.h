@@ -1,9 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <optional>
+#include <type_traits>
 
 #include "opkiln/op.h"
 #include "ops/runs.h"
@@ -15,6 +18,32 @@ namespace opkiln::ops {
 inline constexpr int kKeyBlock = 16;
 inline constexpr int kMaxHeadSize = 512;
 inline constexpr int kPage = 128;  // Positions.
+
+// In an int8 cache, each key and value has a float32 scale, in this many more features. Those of a
+// block of keys lie side by side.
+template <class Cell>
+inline constexpr int kScaleCells = std::is_same_v<Cell, int8_t> ? sizeof(float) : 0;
+
+inline float load_scale(const int8_t* cells) {
+  float scale = 0;
+  std::memcpy(&scale, cells, sizeof(scale));
+  return scale;
+}
+
+// Writes `size` codes, `stride` apart, and their scale, which is NaN unless all of `x` is finite.
+inline void round_to_int8(const float* x, int size, int8_t* codes, int64_t stride, int8_t* scale) {
+  float most = 0;
+  bool is_finite = true;
+  for (int d = 0; d < size; ++d) {
+    most = std::max(most, std::abs(x[d]));
+    is_finite &= std::abs(x[d]) <= FLT_MAX;
+  }
+  const float step = is_finite ? std::max(most / 127, FLT_MIN) : NAN;
+  for (int d = 0; d < size; ++d) {
+    codes[d * stride] = static_cast<int8_t>(is_finite ? std::nearbyint(x[d] / step) : 0);
+  }
+  std::memcpy(scale, &step, sizeof(step));
+}
 
 struct AttentionArgs {
   TensorView qkv;
@@ -40,6 +69,10 @@ struct AttentionArgs {
   int64_t growth_period = 1;
   TensorView y;
 
+  bool has_int8_cache() const { return key_cache.dtype == DType::kInt8; }
+  int64_t head_size() const {
+    return key_cache.size(2) - (has_int8_cache() ? kScaleCells<int8_t> : 0);
+  }
   // The most positions of one sequence.
   int64_t context() const { return pages ? pages->size(1) * kPage : value_cache.size(1); }
   double query_gain(int64_t at) const {
@@ -81,6 +114,7 @@ struct AttentionShape {
   int key_heads;
   int group;
   int size;
+  int pitch;  // The cells of a cached key or value.
 
   explicit AttentionShape(const AttentionArgs& args)
       : tokens(args.qkv.size(0)),
@@ -89,7 +123,8 @@ struct AttentionShape {
         heads(static_cast<int>(args.heads)),
         key_heads(static_cast<int>(args.key_cache.size(0))),
         group(heads / key_heads),
-        size(static_cast<int>(args.key_cache.size(2))) {}
+        size(static_cast<int>(args.head_size())),
+        pitch(static_cast<int>(args.key_cache.size(2))) {}
 
   OPKILN_HOST_DEVICE int64_t rows() const { return tokens * group; }
 
@@ -108,7 +143,12 @@ struct AttentionShape {
     return value_at(key_head, place - place % kKeyBlock) + place % kKeyBlock;
   }
   OPKILN_HOST_DEVICE int64_t value_at(int key_head, int64_t place) const {
-    return (key_head * capacity + place) * size;
+    return (key_head * capacity + place) * pitch;
+  }
+  int64_t key_scale_at(int key_head, int64_t place) const {
+    const int64_t lane = place % kKeyBlock;
+    return value_at(key_head, place - lane) + int64_t{size} * kKeyBlock +
+           lane * kScaleCells<int8_t>;
   }
   OPKILN_HOST_DEVICE int64_t first_visible(int64_t position) const {
     return position < window ? 0 : position - window + 1;

@@ -40,7 +40,8 @@ double work_of(const AttentionArgs& args, const AttentionShape& shape) {
 
 Status attention(const AttentionArgs& args, Context& context) {
   const AttentionShape shape(args);
-  OPKILN_TRY(metal::expect_work(context, work_of(args, shape)));
+  OPKILN_TRY(metal::expect_work(context, args.has_int8_cache() ? 0 : work_of(args, shape)));
+  OPKILN_REQUIRE(!args.has_int8_cache(), "key_cache must be float16 on Metal");
   OPKILN_REQUIRE(!args.pages || (args.pages->numel() > 0 && shape.capacity >= kPage),
                  "pages and the cache must each hold a page");
   const Int2 heads(shape.heads, shape.key_heads);

@@ -25,7 +25,8 @@ struct Parts {
   int64_t length;
   int64_t count;
 
-  explicit Parts(const RunAttention& run) : first(run.first_needed(0)) {
+  template <class Cell>
+  explicit Parts(const RunAttention<Cell>& run) : first(run.first_needed(0)) {
     const int64_t all = run.end() - first;
     const int64_t wanted =
         all < kFewestSplitPositions ? 1 : round_up(ceil_div(all, kMostPartPositions), 2);
@@ -37,16 +38,17 @@ struct Parts {
 };
 
 // Runs whose tasks are numbered one after the other.
+template <class Cell>
 class Tasks {
  public:
   struct Share {
-    RunAttention run;
+    RunAttention<Cell> run;
     int64_t first_task;
     int64_t end_task;
   };
 
   Status reserve(Context& context, int64_t runs) { return context.scratch(shares_, runs); }
-  void add(const RunAttention& run, int64_t tasks) {
+  void add(const RunAttention<Cell>& run, int64_t tasks) {
     new (shares_ + runs_++) Share{run, count_, count_ + tasks};
     count_ += tasks;
   }
@@ -63,6 +65,7 @@ class Tasks {
   int64_t count_ = 0;
 };
 
+template <class Cell>
 class Attention {
  public:
   explicit Attention(const AttentionArgs& args)
@@ -71,12 +74,12 @@ class Attention {
   Status run(Context& context) {
     const Runs runs(args_.position, shape_.tokens);
     OPKILN_TRY(context.scratch(workspaces_, workspace_size() * context.threads()));
-    for (Tasks* tasks : {&appends_, &blocks_, &parts_}) {
+    for (Tasks<Cell>* tasks : {&appends_, &blocks_, &parts_}) {
       OPKILN_TRY(tasks->reserve(context, runs.size()));
     }
     int64_t token = 0;
     for (const Run& run : runs) {
-      if (run.tokens > 0) plan(RunAttention(args_, shape_, run, token));
+      if (run.tokens > 0) plan(RunAttention<Cell>(args_, shape_, run, token));
       token += run.tokens;
     }
     if (blocks_.count() > 0) prefill(context);
@@ -84,7 +87,7 @@ class Attention {
   }
 
  private:
-  void plan(const RunAttention& run) {
+  void plan(const RunAttention<Cell>& run) {
     if (run.end() - run.start() == 1 && run.rows() <= kBlockRows) {
       parts_.add(run, shape_.key_heads * Parts(run).count);
       decoded_positions_ += run.end() - run.first_needed(0);
@@ -109,8 +112,8 @@ class Attention {
       // The last rows see the most keys, so they go first.
       const int64_t first_row = (blocks - 1 - (task - first_task) % blocks) * kBlockRows;
       const SoftmaxRows rows = run.begin_rows(head, first_row, workspace(worker));
-      run.attend<kPrefillSpan>(head, first_row, rows, run.first_needed(first_row),
-                               run.position_of(first_row + rows.count - 1) + 1);
+      run.template attend<kPrefillSpan>(head, first_row, rows, run.first_needed(first_row),
+                                        run.position_of(first_row + rows.count - 1) + 1);
       for (int row = 0; row < rows.count; ++row) run.write(head, first_row + row, rows, row);
     });
   }
@@ -123,7 +126,7 @@ class Attention {
 
     // Parts that follow each other go to one thread, whose reading then never stops.
     const int64_t bytes =
-        decoded_positions_ * shape_.key_heads * shape_.size * 2 * int64_t{sizeof(Float16)};
+        decoded_positions_ * shape_.key_heads * shape_.pitch * 2 * int64_t{sizeof(Cell)};
     const cpu::ShrinkingTasks ranges(count, bytes / count, context.threads());
     context.parallel_for(ranges.count(), [&](int64_t index, int worker) {
       auto [task, end] = ranges.range(index);
@@ -135,8 +138,8 @@ class Attention {
   // Does the tasks from `task` that are one head's, up to `end_task`, and returns the next. The
   // thread that finishes a head's last part merges them, while most are still in its cache.
   int64_t decode_head(int64_t task, int64_t end_task, int worker) const {
-    const Tasks::Share& share = parts_.share_of(task);
-    const RunAttention& run = share.run;
+    const auto& share = parts_.share_of(task);
+    const RunAttention<Cell>& run = share.run;
     const Parts parts(run);
     const auto key_head = static_cast<int>((task - share.first_task) / parts.count);
     const int64_t own = share.first_task + key_head * parts.count;
@@ -175,9 +178,9 @@ class Attention {
   const AttentionArgs& args_;
   const AttentionShape shape_;
   const int state_size_;
-  Tasks appends_;
-  Tasks blocks_;
-  Tasks parts_;
+  Tasks<Cell> appends_;
+  Tasks<Cell> blocks_;
+  Tasks<Cell> parts_;
   int64_t decoded_positions_ = 0;
   float* workspaces_ = nullptr;
   float* states_ = nullptr;      // [part][row]
@@ -187,7 +190,9 @@ class Attention {
 }  // namespace
 
 Status attention(const AttentionArgs& args, Context& context) {
-  return args.y.numel() == 0 ? Status::success() : Attention(args).run(context);
+  if (args.y.numel() == 0) return Status::success();
+  return args.has_int8_cache() ? Attention<int8_t>(args).run(context)
+                               : Attention<Float16>(args).run(context);
 }
 
 }  // namespace opkiln::ops::OPKILN_SIMD

@@ -15,6 +15,7 @@ inline constexpr int kBlockRows = 48;
 // A row is one query head of one of the run's tokens, numbered as AttentionShape numbers them.
 // Spans begin at multiples of their length, so a row's bits depend neither on the rows beside it,
 // nor on where its pages lie.
+template <class Cell>
 class RunAttention {
  public:
   RunAttention(const AttentionArgs& args, const AttentionShape& shape, const Run& run,
@@ -37,25 +38,21 @@ class RunAttention {
   // Adds to the cache those of the run's tokens whose positions are in [begin, end).
   void append(int key_head, int64_t begin, int64_t end) const {
     float values[kMaxHeadSize];
-    Float16 key[kMaxHeadSize];
     for (int64_t at = std::max(begin, start_); !args_.only_reads && at < std::min(end, end_);
          ++at) {
-      Float16* keys = args_.key_cache.as<Float16>() + shape_.key_at(key_head, places_(at));
+      const int64_t place = places_(at);
       // A key is spread over all the lines of its block, and stores would wait for them in turn.
       if (at == start_) {
-        cpu::OPKILN_SIMD::prefetch(keys, 0, shape_.size * kKeyBlock * sizeof(Float16));
+        cpu::OPKILN_SIMD::prefetch(keys() + shape_.key_at(key_head, place), 0,
+                                   shape_.pitch * kKeyBlock * sizeof(Cell));
       }
       rotate(at, shape_.heads + key_head, args_.key_norm, args_.key_scale, values);
-      for (int d = 0; d < shape_.size; d += kLanes) simd::store(key + d, simd::load(values + d));
-      for (int d = 0; d < shape_.size; ++d) keys[d * kKeyBlock] = key[d];
+      store_key(key_head, place, values);
 
       load_head(at, shape_.heads + shape_.key_heads + key_head, values);
       const float scale = static_cast<float>(args_.value_scale) /
                           (args_.norms_values ? root_mean_square(values) : 1);
-      Float16* cached = args_.value_cache.as<Float16>() + shape_.value_at(key_head, places_(at));
-      for (int d = 0; d < shape_.size; d += kLanes) {
-        simd::store(cached + d, simd::load(values + d) * scale);
-      }
+      store_value(args_.value_cache.as<Cell>() + shape_.value_at(key_head, place), values, scale);
     }
   }
 
@@ -86,7 +83,7 @@ class RunAttention {
       for (int row = 0; row < rows.count; row += kFoldedRows) {
         const SoftmaxRows some = rows.slice(row, kFoldedRows);
         const int64_t last = positions[row + some.count - 1];
-        const Span span = span_of(key_head, first, std::min(next, last + 1));
+        const Span<Cell> span = span_of(key_head, first, std::min(next, last + 1));
         if (span.count <= 0) continue;
         const bool is_edge = span.count % kKeyBlock != 0 || first < shape_.first_visible(last) ||
                              first + span.count - 1 > positions[row];
@@ -104,7 +101,7 @@ class RunAttention {
 
   // Prefetches for the first `stream` of a thread that will read from `begin` to `stop`.
   void start_stream(int key_head, int64_t begin, int64_t stop) const {
-    start_streaming(span_of(key_head, begin, places_.adjacent_until(begin, stop)), shape_.size);
+    start_streaming(span_of(key_head, begin, places_.adjacent_until(begin, stop)), shape_.pitch);
   }
 
   // As `attend`, for a lone token, whose positions come from memory.
@@ -146,10 +143,33 @@ class RunAttention {
     return key_head * shape_.group + static_cast<int>(row % shape_.group);
   }
 
-  Span span_of(int key_head, int64_t first, int64_t end) const {
+  Span<Cell> span_of(int key_head, int64_t first, int64_t end) const {
     const int64_t offset = shape_.value_at(key_head, places_(first));
-    return {args_.key_cache.as<Float16>() + offset, args_.value_cache.as<Float16>() + offset,
-            static_cast<int>(end - first)};
+    return {keys() + offset, args_.value_cache.as<Cell>() + offset, static_cast<int>(end - first)};
+  }
+
+  Cell* keys() const { return args_.key_cache.as<Cell>(); }
+
+  void store_key(int key_head, int64_t place, const float* x) const {
+    Cell* cells = keys() + shape_.key_at(key_head, place);
+    if constexpr (kScaleCells < Cell >> 0) {
+      round_to_int8(x, shape_.size, cells, kKeyBlock,
+                    keys() + shape_.key_scale_at(key_head, place));
+    } else {
+      Cell key[kMaxHeadSize];
+      for (int d = 0; d < shape_.size; d += kLanes) simd::store(key + d, simd::load(x + d));
+      for (int64_t d = 0; d < shape_.size; ++d) cells[d * kKeyBlock] = key[d];
+    }
+  }
+
+  void store_value(Cell* cells, float* x, float scale) const {
+    if constexpr (kScaleCells < Cell >> 0) {
+      for (int d = 0; d < shape_.size; ++d) x[d] *= scale;
+      round_to_int8(x, shape_.size, cells, 1, cells + shape_.size);
+    } else {
+      for (int d = 0; d < shape_.size; d += kLanes)
+        simd::store(cells + d, simd::load(x + d) * scale);
+    }
   }
 
   void load_head(int64_t position, int head, float* values) const {

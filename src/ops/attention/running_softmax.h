@@ -71,9 +71,10 @@ struct SoftmaxRows {
 };
 
 // Positions of one head, from the start of a block of keys.
+template <class Cell>
 struct Span {
-  const Float16* keys;
-  const Float16* values;
+  const Cell* keys;
+  const Cell* values;
   int count;
 };
 
@@ -120,23 +121,57 @@ OPKILN_ALWAYS_INLINE void weigh(const SoftmaxRows& rows, int row, float* scores,
   simd::store(rows.totals(row), simd::load(rows.totals(row)) + totals);
 }
 
-template <int Rows>
-__attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all, int64_t following) {
-  const Float16* keys = all.keys;
-  const Float16* values = all.values;
+using Scores = float[kRowStride];
+
+// An int8 cache's scales go into the scores, and then into the weights.
+OPKILN_ALWAYS_INLINE void apply_key_scales(const int8_t* keys, int64_t size, int count,
+                                           Scores* scores, int rows) {
+  constexpr int64_t kCells = kScaleCells<int8_t>;
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const int64_t lane = at % kKeyBlock;
+    F32 scales;
+    std::memcpy(&scales, keys + (at - lane) * (size + kCells) + size * kKeyBlock + lane * kCells,
+                sizeof(scales));
+    for (int r = 0; r < rows; ++r) simd::store(scores[r] + at, simd::load(scores[r] + at) * scales);
+  }
+}
+
+OPKILN_ALWAYS_INLINE void apply_value_scales(const int8_t* values, int64_t size, int count,
+                                             Scores* weights, int rows) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    F32 scales = {};
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      const int64_t own = std::min<int64_t>(at + lane, count - 1);
+      scales[lane] = load_scale(values + own * (size + kScaleCells<int8_t>)+size);
+    }
+    for (int r = 0; r < rows; ++r)
+      simd::store(weights[r] + at, simd::load(weights[r] + at) * scales);
+  }
+}
+
+template <int Rows, class Cell>
+__attribute__((noinline)) void stream(const SoftmaxRows rows, const Span<Cell>& all,
+                                      int64_t following) {
+  const Cell* keys = all.keys;
+  const Cell* values = all.values;
   const int64_t size = rows.size;
+  const int64_t pitch = size + kScaleCells<Cell>;
   alignas(64) float scores[Rows][kRowStride];
-  const int64_t position_bytes = size * int64_t{sizeof(Float16)};
+  const int64_t position_bytes = pitch * int64_t{sizeof(Cell)};
   for (int done = 0; done < all.count;
-       done += kStreamedSpan, keys += kStreamedSpan * size, values += kStreamedSpan * size) {
+       done += kStreamedSpan, keys += kStreamedSpan * pitch, values += kStreamedSpan * pitch) {
     const KeysAndValues schedule(keys, values, kStreamedSpan * position_bytes,
                                  (all.count - done - kStreamedSpan + following) * position_bytes);
-    auto scoring = Product<KeysAndValues>::with_keys(rows.queries, size, schedule);
+    auto scoring = Product<KeysAndValues>::with_keys(rows.queries, size, pitch, schedule);
     multiply_tile<Rows, kStreamedSpan / kLanes>(scoring, keys, scores[0]);
+    if constexpr (kScaleCells < Cell >> 0)
+      apply_key_scales(keys, size, kStreamedSpan, scores, Rows);
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) weigh(rows, r, scores[r], kStreamedSpan);
+    if constexpr (kScaleCells < Cell >> 0)
+      apply_value_scales(values, size, kStreamedSpan, scores, Rows);
     auto mixing = Product<KeysAndValues>::with_values(
-        scores[0], kStreamedSpan, size, SoftmaxRows::state_size(rows.size), scoring.schedule);
+        scores[0], kStreamedSpan, pitch, SoftmaxRows::state_size(rows.size), scoring.schedule);
     multiply_blocks<Rows>(mixing, values, rows.size / kKeyBlock, rows.states);
   }
 }
@@ -146,31 +181,39 @@ __attribute__((noinline)) void stream(const SoftmaxRows rows, const Span& all, i
 // Takes up to kFoldedRows rows and kRowStride positions, and prefetches as much from
 // `upcoming_keys` on as the span has. `visible` is null if each row sees whole blocks and all of
 // them. `soft_cap` is 0 for none.
-inline void fold(const SoftmaxRows& rows, const Span& span, const Visible* visible, float soft_cap,
-                 const Float16* upcoming_keys) {
+template <class Cell>
+void fold(const SoftmaxRows& rows, const Span<Cell>& span, const Visible* visible, float soft_cap,
+          const Cell* upcoming_keys) {
   using namespace softmax_detail;
-  decltype(&multiply<1>) product = nullptr;
-  cpu::visit_count<kFoldedRows>(rows.count, [&](auto count) { product = &multiply<count()>; });
+  decltype(&multiply<1, Cell>) product = nullptr;
+  cpu::visit_count<kFoldedRows>(rows.count,
+                                [&](auto count) { product = &multiply<count(), Cell>; });
   const auto padded = static_cast<int>(round_up(span.count, kKeyBlock));
+  const int64_t pitch = rows.size + kScaleCells<Cell>;
 
   alignas(64) float scores[kFoldedRows][kRowStride];
-  product(Product<OneRun>::with_keys(rows.queries, rows.size, OneRun(span.values)), span.keys,
-          padded / kKeyBlock, scores[0]);
+  product(Product<OneRun>::with_keys(rows.queries, rows.size, pitch, OneRun(span.values)),
+          span.keys, padded / kKeyBlock, scores[0]);
+  if constexpr (kScaleCells < Cell >> 0)
+    apply_key_scales(span.keys, rows.size, padded, scores, rows.count);
   for (int r = 0; soft_cap > 0 && r < rows.count; ++r) soften(scores[r], padded, soft_cap);
   for (int r = 0; visible != nullptr && r < rows.count; ++r) {
     hide(scores[r], padded, 0, visible[r].first);
     hide(scores[r], padded, std::min<int64_t>(visible[r].end, span.count), padded);
   }
   for (int r = 0; r < rows.count; ++r) weigh(rows, r, scores[r], padded);
-  product(Product<OneRun>::with_values(scores[0], span.count, rows.size,
+  if constexpr (kScaleCells < Cell >> 0)
+    apply_value_scales(span.values, rows.size, span.count, scores, rows.count);
+  product(Product<OneRun>::with_values(scores[0], span.count, pitch,
                                        SoftmaxRows::state_size(rows.size), OneRun(upcoming_keys)),
           span.values, rows.size / kKeyBlock, rows.states);
 }
 
 // Prefetches the start of a run of `span.count` positions, which fold_streamed expects to be under
 // way.
-inline void start_streaming(const Span& span, int size) {
-  const int64_t position_bytes = size * int64_t{sizeof(Float16)};
+template <class Cell>
+void start_streaming(const Span<Cell>& span, int pitch) {
+  const int64_t position_bytes = pitch * int64_t{sizeof(Cell)};
   const int64_t first = std::min(span.count, kStreamedSpan) * position_bytes;
   const int64_t later = span.count * position_bytes - first;
   softmax_detail::KeysAndValues(span.keys, span.values, first, later).catch_up(span.keys);
@@ -178,7 +221,8 @@ inline void start_streaming(const Span& span, int size) {
 
 // As fold, for decode, whose positions come from memory: up to kStreamedRows rows, and any multiple
 // of kStreamedSpan, all visible. This thread will go on to the `following` positions after them.
-inline void fold_streamed(const SoftmaxRows& rows, const Span& span, int64_t following) {
+template <class Cell>
+void fold_streamed(const SoftmaxRows& rows, const Span<Cell>& span, int64_t following) {
   cpu::visit_count<kStreamedRows>(
       rows.count, [&](auto count) { softmax_detail::stream<count()>(rows, span, following); });
 }

@@ -17,7 +17,7 @@ inline constexpr int kBatchBytes = 64 * kBatchLines;
 // The schedule of one run of memory.
 class OneRun {
  public:
-  explicit OneRun(const Float16* start) : at_(reinterpret_cast<uintptr_t>(start)) {}
+  explicit OneRun(const void* start) : at_(reinterpret_cast<uintptr_t>(start)) {}
   uintptr_t line(int index) const { return at_ + int64_t{64} * index; }
   void next_batch() { at_ += kBatchBytes; }
 
@@ -29,7 +29,7 @@ class OneRun {
 class KeysAndValues {
  public:
   // For a span of `bytes` of each, which `later` bytes follow. Little past those is prefetched.
-  KeysAndValues(const Float16* keys, const Float16* values, int64_t bytes, int64_t later)
+  KeysAndValues(const void* keys, const void* values, int64_t bytes, int64_t later)
       : pages_(cpu::OPKILN_SIMD::tuning().interleaves_pages && later >= Pages::kReach),
         at_(reinterpret_cast<uintptr_t>(keys) +
             (pages_.is_on() ? bytes / 4 : std::min(bytes, later))),
@@ -39,7 +39,7 @@ class KeysAndValues {
   void next_batch() { at_ += kBatchBytes / 2; }
 
   // Prefetches what lies between `keys` and the first batch.
-  void catch_up(const Float16* keys) const {
+  void catch_up(const void* keys) const {
     pages_.catch_up(reinterpret_cast<uintptr_t>(keys), at_, [&](uintptr_t key) {
       cpu::OPKILN_SIMD::prefetch_address(key, 1);
       cpu::OPKILN_SIMD::prefetch_address(key + to_values_, 1);

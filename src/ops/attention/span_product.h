@@ -1,4 +1,4 @@
-// A few rows of floats times a span of the float16 cache, which is both the scores and the mix of
+// A few rows of floats times a span of the cache, which is both the scores and the mix of
 // values.
 #pragma once
 
@@ -25,10 +25,10 @@ template <class Schedule>
 struct Product {
   // Scores. A block of keys is [feature][16 positions].
   static OPKILN_ALWAYS_INLINE Product with_keys(const float* queries, int64_t head_size,
-                                                Schedule schedule) {
+                                                int64_t pitch, Schedule schedule) {
     return {/*a=*/queries,
             /*b_stride=*/kKeyBlock,
-            /*b_block_stride=*/head_size * kKeyBlock,
+            /*b_block_stride=*/pitch * kKeyBlock,
             /*depth=*/head_size,
             /*sums_stride=*/kRowStride,
             /*adds=*/false,
@@ -37,10 +37,10 @@ struct Product {
 
   // The weighted sum of values, which are [position][feature].
   static OPKILN_ALWAYS_INLINE Product with_values(const float* weights, int64_t positions,
-                                                  int64_t head_size, int64_t sums_stride,
+                                                  int64_t pitch, int64_t sums_stride,
                                                   Schedule schedule) {
     return {/*a=*/weights,
-            /*b_stride=*/head_size,
+            /*b_stride=*/pitch,
             /*b_block_stride=*/kKeyBlock,
             /*depth=*/positions,
             sums_stride,
@@ -57,13 +57,18 @@ struct Product {
   Schedule schedule;
 };
 
+OPKILN_ALWAYS_INLINE F32 load_cells(const Float16* cells) { return simd::load(cells); }
+OPKILN_ALWAYS_INLINE F32 load_cells(const int8_t* cells) {
+  return simd::to_float(simd::widen(cells));
+}
+
 // Adds one step of the depth. The shorter side stays in registers while the longer one passes by.
-template <int Rows, int Vectors>
-OPKILN_ALWAYS_INLINE void add_step(const float* a, const Float16* b, int64_t b_block_stride,
+template <int Rows, int Vectors, class Cell>
+OPKILN_ALWAYS_INLINE void add_step(const float* a, const Cell* b, int64_t b_block_stride,
                                    F32 (&partial)[Rows][Vectors]) {
   const auto row = [&](int r) { return simd::splat(a[r * kRowStride]); };
   const auto column = [&](int v) {
-    return simd::load(b + v * kLanes / kKeyBlock * b_block_stride + v * kLanes % kKeyBlock);
+    return load_cells(b + v * kLanes / kKeyBlock * b_block_stride + v * kLanes % kKeyBlock);
   };
   constexpr bool kHoldsRows = Rows < Vectors;
   constexpr int kHeld = std::min(Rows, Vectors);
@@ -82,8 +87,8 @@ OPKILN_ALWAYS_INLINE void add_step(const float* a, const Float16* b, int64_t b_b
 }
 
 // Rows x Vectors of the sums, which stay in registers.
-template <int Rows, int Vectors, class Schedule>
-OPKILN_ALWAYS_INLINE void multiply_tile(Product<Schedule>& p, const Float16* b, float* sums) {
+template <int Rows, int Vectors, class Schedule, class Cell>
+OPKILN_ALWAYS_INLINE void multiply_tile(Product<Schedule>& p, const Cell* b, float* sums) {
   const auto each_sum = [&](const auto& body) __attribute__((always_inline)) {
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -94,7 +99,7 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product<Schedule>& p, const Float16* b, 
   F32 partial[Rows][Vectors] = {};
   if (p.adds) each_sum([&](int r, int v, float* sum) { partial[r][v] = simd::load(sum); });
   // The count of instructions sets the pace, so the loop's own are shared among several steps.
-  constexpr int kStepBytes = Vectors * kLanes * sizeof(Float16);
+  constexpr int kStepBytes = Vectors * kLanes * sizeof(Cell);
   constexpr int kSteps = std::max(8, kBatchBytes / kStepBytes);
   const float* a = p.a;
   for (; a != p.a + p.depth / kSteps * kSteps; a += kSteps, b += kSteps * p.b_stride) {
@@ -109,8 +114,8 @@ OPKILN_ALWAYS_INLINE void multiply_tile(Product<Schedule>& p, const Float16* b, 
 }
 
 // `blocks` of 16 columns, in the widest tiles that fit the registers.
-template <int Rows, class Schedule>
-OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Schedule>& p, const Float16* b, int blocks,
+template <int Rows, class Schedule, class Cell>
+OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Schedule>& p, const Cell* b, int blocks,
                                           float* sums) {
   constexpr int kBlockVectors = kKeyBlock / kLanes;
   constexpr int kWide = (Rows * 4 + std::min(Rows, 4) < simd::kRegisters ? 4 : 2) / kBlockVectors;
@@ -124,8 +129,8 @@ OPKILN_ALWAYS_INLINE void multiply_blocks(Product<Schedule>& p, const Float16* b
   }
 }
 
-template <int Rows>
-void multiply(Product<OneRun> p, const Float16* b, int blocks, float* sums) {
+template <int Rows, class Cell>
+void multiply(Product<OneRun> p, const Cell* b, int blocks, float* sums) {
   multiply_blocks<Rows>(p, b, blocks, sums);
 }
 

@@ -136,3 +136,12 @@ def _add_calibration_options(group: Any, sizes: str | None) -> None:
     group.add_argument(
         "--calibration-seed", type=count_up_to(2**63 - 1, 0), metavar="N", help="default: 0"
     )
+
+
+def add_cache_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-dtype",
+        choices=["float16", "int8"],
+        default="float16",
+        help="of keys and values (default: float16). int8 takes about half the memory, on a CPU",
+    )

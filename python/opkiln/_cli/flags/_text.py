@@ -5,6 +5,7 @@ import argparse
 from opkiln._base.limits import MAX_CONTEXT, MAX_SEED
 from opkiln._cli.flags._common import (
     add_adapter_option,
+    add_cache_option,
     add_device_option,
     add_scheme_options,
     add_threads_option,
@@ -21,6 +22,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="the most tokens of prompt and answer together (default: the model's limit)",
     )
     add_device_option(parser)
+    add_cache_option(parser)
     add_adapter_option(parser)
     add_threads_option(parser)
 

@@ -4,6 +4,7 @@ from typing import Any
 from opkiln._base.limits import EXPORT_CONTEXT, MAX_CONTEXT
 from opkiln._cli.flags._common import (
     add_adapter_option,
+    add_cache_option,
     add_scheme_options,
     add_threads_option,
     count_up_to,
@@ -29,6 +30,7 @@ def add_parser(subcommands: Any) -> None:
         default="cpu",
         help="where the program runs (default: cpu). One for metal runs on the CPU if it must",
     )
+    add_cache_option(parser)
     add_adapter_option(parser)
     add_threads_option(parser)
     add_scheme_options(parser)

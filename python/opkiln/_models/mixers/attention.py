@@ -12,13 +12,14 @@ from opkiln._ops import ops
 from opkiln._ops.calls import call
 
 _KEY_BLOCK = 16
+_SCALE_BYTES = 4
 _MAX_HEAD_SIZE = {"cpu": 512, "cuda": 256}
 
 
 class SelfAttention(Mixer):
     def __init__(self, own: Attention, site: Site) -> None:
         _check(own, site.spec.device)
-        self.spec = own
+        self.spec, self._dtype = own, site.spec.cache_dtype
         self.qkv = site.projections.concatenate_linears(*own.qkv)
         self.output = site.projections.linear(own.output)
         self._sinks = None if own.sinks is None else own.sinks.detach().float()
@@ -49,15 +50,16 @@ class SelfAttention(Mixer):
 
     def state(self, room: Room) -> list[Value]:
         """Each piece grows along its second dimension."""
-        heads, size = self.spec.key_heads, self.spec.head_size
+        heads = self.spec.key_heads
+        size = self.spec.head_size + (_SCALE_BYTES if self._dtype == torch.int8 else 0)
         blocks = -(-room.positions[self.spec.window] // _KEY_BLOCK)
         shapes = [(heads, blocks, size, _KEY_BLOCK), (heads, blocks * _KEY_BLOCK, size)]
-        return [] if self.reads else [Value(shape, torch.float16) for shape in shapes]
+        return [] if self.reads else [Value(shape, self._dtype) for shape in shapes]
 
     def read_cache(
         self, keys: torch.Tensor, values: torch.Tensor, places: torch.Tensor
     ) -> list[torch.Tensor]:
-        """The keys and values at these places, as float32 ``[key heads, places, head size]``."""
+        """From a float16 cache, as float32 ``[key heads, places, head size]``."""
         _, key_scale, value_scale = self._scales
         keys = keys.transpose(2, 3)[:, places // _KEY_BLOCK, places % _KEY_BLOCK]
         return [keys.float() / key_scale, values[:, places].float() / value_scale]
