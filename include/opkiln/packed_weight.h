@@ -139,7 +139,7 @@ struct PackedWeight {
   // How many factors each super group has.
   OPKILN_HOST_DEVICE int super_factors() const { return offsets != nullptr ? 2 : 1; }
 
-  OPKILN_HOST_DEVICE Group group(int64_t row, int64_t index) const {
+  OPKILN_HOST_DEVICE OPKILN_ALWAYS_INLINE Group group(int64_t row, int64_t index) const {
     const int64_t at = (row / kTileRows * groups + index) * kTileRows + row % kTileRows;
     Group result{0, 0, zeros != nullptr ? zeros[at] : zero_point};
     if (super_scales == nullptr) {

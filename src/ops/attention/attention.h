@@ -24,14 +24,15 @@ inline constexpr int kPage = 128;  // Positions.
 template <class Cell>
 inline constexpr int kScaleCells = std::is_same_v<Cell, int8_t> ? sizeof(float) : 0;
 
-inline float load_scale(const int8_t* cells) {
+OPKILN_ALWAYS_INLINE float load_scale(const int8_t* cells) {
   float scale = 0;
   std::memcpy(&scale, cells, sizeof(scale));
   return scale;
 }
 
 // Writes `size` codes, `stride` apart, and their scale, which is NaN unless all of `x` is finite.
-inline void round_to_int8(const float* x, int size, int8_t* codes, int64_t stride, int8_t* scale) {
+OPKILN_ALWAYS_INLINE void round_to_int8(const float* x, int size, int8_t* codes, int64_t stride,
+                                        int8_t* scale) {
   float most = 0;
   bool is_finite = true;
   for (int d = 0; d < size; ++d) {
