@@ -1,4 +1,4 @@
-"""Files that the first release wrote. Every later one must open them, so never write them again."""
+"""Files that a release wrote. Every later one must open them, so never write them again."""
 
 import json
 
@@ -117,3 +117,13 @@ def test_a_text_program_gives_its_old_tokens_in_both_runners(name, kind, options
     assert main(["generate", *arguments]) == 0
     for printed in (capsys.readouterr().out, run_runner(*arguments).stdout):
         assert json.loads(printed)["tokens"] == EXPECTED[f"{name}.{kind}"].tolist()
+
+
+@needs_executorch
+@pytest.mark.filterwarnings("ignore:.*exported for Metal")
+@pytest.mark.parametrize("name", ["text_v2", "text_metal_v2"])
+def test_a_text_program_of_format_2(name):
+    logits = opkiln.LanguageModel(DATA / f"{name}.pte").logits(
+        [(7 * i + 3) % 48 for i in range(20)]
+    )
+    assert relative_error(logits, load_file(DATA / "v2.expected")[name]) < 2e-3
