@@ -28,7 +28,7 @@ def frozen_programs():
     """Each program that has no checksum, with its inputs."""
     stored = load_file(DATA / "v1.expected")
     tokens = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6])
-    programs = {path: (tokens, torch.tensor([0])) for path in sorted(DATA.glob("text_*.pte"))}
+    programs = {path: (tokens, torch.tensor([0])) for path in sorted(DATA.glob("text*_v1.pte"))}
     return programs | {DATA / "tensor_v1.pte": (stored["x"], tokens[None], stored["boxes"])}
 
 
