@@ -29,7 +29,7 @@ class Row:
 
 
 def measure(job: Job, batches: Sequence[int], peers: Sequence[str], rounds: int) -> list[Row]:
-    config = model_files.open_model(job.source, job.scheme).config
+    config = model_files.open_config(job.source, job.scheme)
     tokens, chance = range(config.get_text_config().vocab_size), random.Random(0)
     prompts = [chance.choices(tokens, k=job.prompt_tokens) for _ in range(max(batches))]
     settings = {"source": job.source, "scheme": job.scheme, "context": job.context}

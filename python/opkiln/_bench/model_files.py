@@ -84,9 +84,18 @@ class OwnProgram:
     is_fused: bool
 
 
+def _is_named(source: str) -> bool:
+    return source in SHAPES and not Path(source).exists()
+
+
+def open_config(source: str, scheme: dict[str, Any]) -> Any:
+    """A checkpoint is opened whole, since an adapter can change its config."""
+    return shapes.named_config(source) if _is_named(source) else open_model(source, scheme).config
+
+
 def open_model(source: str, scheme: dict[str, Any]) -> Any:
     """The output layer gets the others' width, as in the peers. A quantized model is kept."""
-    if source in SHAPES and not Path(source).exists():
+    if _is_named(source):
         return shapes.random_model(shapes.named_config(source), **scheme)
     contents = open_contents(source, scheme.get("activations"), text_only=True)
     policy = None if contents.layers else Policy.of(**scheme, rules={"*": {}})

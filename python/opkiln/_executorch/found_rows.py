@@ -11,19 +11,17 @@ from typing import Any
 
 import torch
 
+from opkiln._ops.torch_internals import depends_on_data
+
 Tensor = torch.Tensor
 
 
 def has_them(x: Tensor, dim: int = 0, *_others: Any) -> bool:
-    return x.dim() > 0 and _depends_on_data(x.shape[dim])
+    return x.dim() > 0 and depends_on_data(x.shape[dim])
 
 
 def are_split(_x: Tensor, sizes: Sequence[Any], _dim: int = 0) -> bool:
-    return any(map(_depends_on_data, sizes))
-
-
-def _depends_on_data(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and size.node.hint is None
+    return any(map(depends_on_data, sizes))
 
 
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:

@@ -76,8 +76,7 @@ def _graph_of(program: ExportedProgram) -> Graph:
         elif node.target is operator.getitem:
             values[node] = args[0][args[1]]
         elif op := _declaration(node):
-            given = {it.name: it.default_value for it in op.inputs if it.default is not None}
-            given |= dict(zip((it.name for it in op.inputs), args, strict=False)) | named
+            given = op.bind(args) | named
             results = list(map(_largest, tensors_in(node.meta["val"])))
             calls.append(Call(op, [given[it.name] for it in op.inputs], results))
             values[node] = results[0] if len(results) == 1 else results

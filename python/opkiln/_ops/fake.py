@@ -7,6 +7,7 @@ import torch
 from opkiln._ops import torch_internals
 from opkiln._ops.declaration import Argument, Declaration, as_result, dtype_name, tensors_in
 from opkiln._ops.shapes import Sizes, tensor_inputs
+from opkiln._ops.torch_internals import depends_on_data
 
 _MAX_TENSORS = 4096  # TensorList::kCapacity.
 
@@ -43,10 +44,9 @@ def _complaint(arg: Argument, values: dict[str, Any]) -> str | None:
 
 def _maximum(size: Any) -> int | None:
     """torch derives no range from a bound with many unknown sizes, as a cat of levels has."""
-    if not isinstance(size, torch.SymInt) or size.node.hint is not None:
+    if not depends_on_data(size):
         return None
-    environment: Any = size.node.shape_env
-    upper = environment.bound_sympy(size.node.expr).upper
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
     return int(upper) if upper.is_Integer else None
 
 

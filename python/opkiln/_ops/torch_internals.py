@@ -207,3 +207,8 @@ def functionalizing_without_views() -> Iterator[None]:
         _find("torch._inductor.config:patch")(enable_auto_functionalized_v2=False),
     ):
         yield
+
+
+def depends_on_data(size: Any) -> bool:
+    """Whether a traced size is known only when the program runs."""
+    return isinstance(size, torch.SymInt) and size.node.hint is None

@@ -20,8 +20,8 @@ TILE_COLUMNS = 32
 SUPER_GROUP_SIZE = 256
 
 # The first dimension of these counts tiles of rows.
-_TILED_FIELDS = ("codes", "scales", "offsets", "zeros", "super_scales")
-TENSOR_FIELDS = (*_TILED_FIELDS, "permutation", "levels")  # Saved files rely on this order.
+TILED_FIELDS = ("codes", "scales", "offsets", "zeros", "super_scales")
+TENSOR_FIELDS = (*TILED_FIELDS, "permutation", "levels")  # Saved files rely on this order.
 FORMAT_FIELDS = ("out_features", "in_features", "bits", "group_size", "layout", "zero_point")
 _BLOCK_VALUES = 2**22
 
@@ -169,7 +169,7 @@ class PackedWeight:
         return self._arguments()
 
     def _tiled(self) -> dict[str, torch.Tensor]:
-        return {name: t for name, t in self._tensors().items() if name in _TILED_FIELDS}
+        return {name: t for name, t in self._tensors().items() if name in TILED_FIELDS}
 
     def _equals(self, other: "PackedWeight") -> bool:
         own, others = self._tensors(), other._tensors()

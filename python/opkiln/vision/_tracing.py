@@ -15,6 +15,7 @@ import torch
 
 from opkiln._base.rebinding import rebind, replaced, restore
 from opkiln._ops import ops
+from opkiln._ops.torch_internals import depends_on_data
 from opkiln.vision._nms import batched_nms
 from opkiln.vision._transformers import fused_deformable_attention
 
@@ -83,7 +84,7 @@ def _batch_norm(
 ) -> Tensor:
     """Without the test for an empty batch, where that is a RoI head's."""
     rest = weight, bias, running_mean, running_var, training, momentum, eps
-    if isinstance(rows := input.shape[0], torch.SymInt) and rows.node.hint is None:
+    if depends_on_data(input.shape[0]):
         return torch.native_batch_norm(input, *rest)[0]
     return torch.batch_norm(input, *rest, False)
 

@@ -22,7 +22,9 @@ inline constexpr int kPage = 128;  // Positions.
 // In an int8 cache, each key and value has a float32 scale, in this many more features. Those of a
 // block of keys lie side by side.
 template <class Cell>
-inline constexpr int kScaleCells = std::is_same_v<Cell, int8_t> ? sizeof(float) : 0;
+inline constexpr bool kHasScales = std::is_same_v<Cell, int8_t>;
+template <class Cell>
+inline constexpr int kScaleCells = kHasScales<Cell> ? sizeof(float) : 0;
 
 OPKILN_ALWAYS_INLINE float load_scale(const int8_t* cells) {
   float scale = 0;

@@ -152,7 +152,7 @@ class RunAttention {
 
   void store_key(int key_head, int64_t place, const float* x) const {
     Cell* cells = keys() + shape_.key_at(key_head, place);
-    if constexpr (kScaleCells < Cell >> 0) {
+    if constexpr (kHasScales<Cell>) {
       round_to_int8(x, shape_.size, cells, kKeyBlock,
                     keys() + shape_.key_scale_at(key_head, place));
     } else {
@@ -163,7 +163,7 @@ class RunAttention {
   }
 
   void store_value(Cell* cells, float* x, float scale) const {
-    if constexpr (kScaleCells < Cell >> 0) {
+    if constexpr (kHasScales<Cell>) {
       for (int d = 0; d < shape_.size; ++d) x[d] *= scale;
       round_to_int8(x, shape_.size, cells, 1, cells + shape_.size);
     } else {

@@ -164,12 +164,10 @@ __attribute__((noinline)) void stream(const SoftmaxRows rows, const Span<Cell>& 
                                  (all.count - done - kStreamedSpan + following) * position_bytes);
     auto scoring = Product<KeysAndValues>::with_keys(rows.queries, size, pitch, schedule);
     multiply_tile<Rows, kStreamedSpan / kLanes>(scoring, keys, scores[0]);
-    if constexpr (kScaleCells < Cell >> 0)
-      apply_key_scales(keys, size, kStreamedSpan, scores, Rows);
+    if constexpr (kHasScales<Cell>) apply_key_scales(keys, size, kStreamedSpan, scores, Rows);
     OPKILN_UNROLL
     for (int r = 0; r < Rows; ++r) weigh(rows, r, scores[r], kStreamedSpan);
-    if constexpr (kScaleCells < Cell >> 0)
-      apply_value_scales(values, size, kStreamedSpan, scores, Rows);
+    if constexpr (kHasScales<Cell>) apply_value_scales(values, size, kStreamedSpan, scores, Rows);
     auto mixing = Product<KeysAndValues>::with_values(
         scores[0], kStreamedSpan, pitch, SoftmaxRows::state_size(rows.size), scoring.schedule);
     multiply_blocks<Rows>(mixing, values, rows.size / kKeyBlock, rows.states);
@@ -194,7 +192,7 @@ void fold(const SoftmaxRows& rows, const Span<Cell>& span, const Visible* visibl
   alignas(64) float scores[kFoldedRows][kRowStride];
   product(Product<OneRun>::with_keys(rows.queries, rows.size, pitch, OneRun(span.values)),
           span.keys, padded / kKeyBlock, scores[0]);
-  if constexpr (kScaleCells < Cell >> 0)
+  if constexpr (kHasScales<Cell>)
     apply_key_scales(span.keys, rows.size, padded, scores, rows.count);
   for (int r = 0; soft_cap > 0 && r < rows.count; ++r) soften(scores[r], padded, soft_cap);
   for (int r = 0; visible != nullptr && r < rows.count; ++r) {
@@ -202,7 +200,7 @@ void fold(const SoftmaxRows& rows, const Span<Cell>& span, const Visible* visibl
     hide(scores[r], padded, std::min<int64_t>(visible[r].end, span.count), padded);
   }
   for (int r = 0; r < rows.count; ++r) weigh(rows, r, scores[r], padded);
-  if constexpr (kScaleCells < Cell >> 0)
+  if constexpr (kHasScales<Cell>)
     apply_value_scales(span.values, rows.size, span.count, scores, rows.count);
   product(Product<OneRun>::with_values(scores[0], span.count, pitch,
                                        SoftmaxRows::state_size(rows.size), OneRun(upcoming_keys)),

@@ -2,19 +2,10 @@
 #include <cinttypes>
 
 #include "ops/experts/experts.h"
+#include "ops/indices.h"
 
 namespace opkiln::ops {
 namespace {
-
-Status check_indices(const char* name, const TensorView& view, int64_t count) {
-  // Reading them on a GPU would cost a synchronization, so kernels there guard each index instead.
-  for (int64_t at = 0, end = view.device == Device::kCpu ? view.numel() : 0; at < end; ++at) {
-    const int64_t index = view.as<int64_t>()[at];
-    OPKILN_REQUIRE(index >= 0 && index < count, "%s must be from 0 to %" PRId64 ", got %" PRId64,
-                   name, count - 1, index);
-  }
-  return Status::success();
-}
 
 Status check_expert_linear(const ExpertLinearArgs& args, Context& context) {
   OPKILN_TRY(quant::check_packed_weight(args, context));

@@ -1,8 +1,8 @@
 #include "ops/glue/glue.h"
 
 #include <algorithm>
-#include <cinttypes>
 
+#include "ops/indices.h"
 #include "ops/runs.h"
 
 namespace opkiln::ops {
@@ -27,13 +27,7 @@ char* copy_row(const TensorView& source, int64_t row, char* target) {
 }
 
 Status check_take_rows(const TakeRowsArgs& args, Context& /*context*/) {
-  const auto* indices = args.indices.as<int64_t>();
-  for (int64_t at = 0; args.indices.device == Device::kCpu && at < args.indices.numel(); ++at) {
-    OPKILN_REQUIRE(indices[at] >= 0 && indices[at] < args.x.size(0),
-                   "indices must be from 0 to %" PRId64 ", got %" PRId64, args.x.size(0) - 1,
-                   indices[at]);
-  }
-  return Status::success();
+  return check_indices("indices", args.indices, args.x.size(0));
 }
 
 Status take_rows(const TakeRowsArgs& args, Context& context) {
@@ -104,11 +98,10 @@ struct TakeRunsArgs {
 Status take_runs(const TakeRunsArgs& args, Context& /*context*/) {
   const int64_t count = args.tokens.size(0);
   OPKILN_TRY(check_runs(args.position, count, INT64_MAX));
+  OPKILN_TRY(check_indices("rows", args.rows, count));
   const Runs runs(args.position, count);
   for (int64_t at = 0; at < args.rows.size(0); ++at) {
     int64_t row = args.rows.as<int64_t>()[at];
-    OPKILN_REQUIRE(row >= 0 && row < count, "rows must be from 0 to %" PRId64 ", got %" PRId64,
-                   count - 1, row);
     args.kept.as<int64_t>()[at] = args.tokens.as<int64_t>()[row];
     const Run* run = runs.begin();
     for (; row >= run->tokens; ++run) row -= run->tokens;

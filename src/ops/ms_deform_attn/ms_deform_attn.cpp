@@ -59,21 +59,8 @@ Status backward(const DeformAttnArgs& args, Context& context) {
   return Status::success();
 }
 
-void declare_inputs(Op<DeformAttnArgs>& op) {
-  op.input(&DeformAttnArgs::value, "value", "[B, S, M, D]", kReals,
-           "The pixels of every level, row by row, each with M heads.");
-  op.input(&DeformAttnArgs::spatial_shapes, "spatial_shapes", "[L, 2]", DType::kInt64,
-           "Each level's height and width. Their products add up to S.")
-      .constant();
-  op.input(&DeformAttnArgs::locations, "sampling_locations", "[B, Q, M, L, P, 2]", kReals,
-           "Points (x, y), where a level is from 0 to 1 and has zeros around it.");
-  op.input(&DeformAttnArgs::weights, "attention_weights", "[B, Q, M, L, P]", kReals,
-           "What each point weighs.");
-}
-
-}  // namespace
-
-Status check_levels(const DeformAttnArgs& args) {
+// It reads spatial_shapes, which is on the CPU, as these ops have no other kernel.
+Status check_levels(const DeformAttnArgs& args, Context& /*context*/) {
   constexpr int64_t kMaxSide = 1 << 20;
   const auto* sides = args.spatial_shapes.as<int64_t>();
   int64_t pixels = 0;
@@ -88,13 +75,26 @@ Status check_levels(const DeformAttnArgs& args) {
   return Status::success();
 }
 
+void declare_inputs(Op<DeformAttnArgs>& op) {
+  op.input(&DeformAttnArgs::value, "value", "[B, S, M, D]", kReals,
+           "The pixels of every level, row by row, each with M heads.");
+  op.input(&DeformAttnArgs::spatial_shapes, "spatial_shapes", "[L, 2]", DType::kInt64,
+           "Each level's height and width. Their products add up to S.")
+      .constant();
+  op.input(&DeformAttnArgs::locations, "sampling_locations", "[B, Q, M, L, P, 2]", kReals,
+           "Points (x, y), where a level is from 0 to 1 and has zeros around it.");
+  op.input(&DeformAttnArgs::weights, "attention_weights", "[B, Q, M, L, P]", kReals,
+           "What each point weighs.");
+  op.check(check_levels);
+}
+
+}  // namespace
+
 Status ms_deform_attn_reference(const DeformAttnArgs& args, Context& context) {
-  OPKILN_TRY(check_levels(args));
   return (args.value.dtype == DType::kFloat64 ? forward<double> : forward<float>)(args, context);
 }
 
 Status ms_deform_attn_backward_reference(const DeformAttnArgs& args, Context& context) {
-  OPKILN_TRY(check_levels(args));
   return (args.value.dtype == DType::kFloat64 ? backward<double> : backward<float>)(args, context);
 }
 

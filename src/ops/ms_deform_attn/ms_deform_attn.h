@@ -59,9 +59,6 @@ struct DeformAttnArgs {
   }
 };
 
-// Reads spatial_shapes, so only a CPU kernel can call it.
-Status check_levels(const DeformAttnArgs& args);
-
 Status ms_deform_attn_reference(const DeformAttnArgs& args, Context& context);
 Status ms_deform_attn_backward_reference(const DeformAttnArgs& args, Context& context);
 

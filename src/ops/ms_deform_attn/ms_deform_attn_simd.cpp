@@ -133,7 +133,6 @@ class Head {
 
 Status ms_deform_attn(const DeformAttnArgs& args, Context& context) {
   if (args.value.dtype == DType::kFloat64) return ms_deform_attn_reference(args, context);
-  OPKILN_TRY(check_levels(args));
   constexpr int64_t kRowsPerTask = 256;
   const int64_t most_taps = round_up(4 * args.weights.size(3) * args.weights.size(4), 8);
   Tap* taps = nullptr;
@@ -151,7 +150,6 @@ Status ms_deform_attn(const DeformAttnArgs& args, Context& context) {
 // A task owns one head of one image, so each pixel's gradient is summed in the queries' order.
 Status ms_deform_attn_backward(const DeformAttnArgs& args, Context& context) {
   if (args.value.dtype == DType::kFloat64) return ms_deform_attn_backward_reference(args, context);
-  OPKILN_TRY(check_levels(args));
   const int64_t tasks = args.value.size(0) * args.heads();
   float* memory = nullptr;
   OPKILN_TRY(

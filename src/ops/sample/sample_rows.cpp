@@ -93,7 +93,7 @@ Status sample_rows(const SampleRowsArgs& args, Context& context) {
     OPKILN_TRY(read_row(args, row, used, *new (rows + row) SampleArgs));
     draws |= rows[row].temperature > 0;
   }
-  const int workers = count > 1 ? context.threads() : 1;
+  const int64_t workers = std::min<int64_t>(count, context.threads());
   SampleScratch* scratch = nullptr;
   OPKILN_TRY(context.scratch(scratch, workers));
   for (int worker = 0; worker < workers; ++worker) {

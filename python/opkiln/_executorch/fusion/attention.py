@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.fx import Node
 
+from opkiln._base.checks import FLOATS
 from opkiln._executorch.fusion.layout import Layout, viewed_by
 from opkiln._executorch.fusion.patterns import (
-    FLOATS,
     arguments_of,
     as_scaled,
     aten,

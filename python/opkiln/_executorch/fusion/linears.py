@@ -18,7 +18,7 @@ from opkiln._executorch.fusion.patterns import (
 )
 from opkiln._executorch.fusion.rewriter import Rewriter
 from opkiln._ops import ops
-from opkiln._quant.weight import TILE_ROWS
+from opkiln._quant.weight import TILE_ROWS, TILED_FIELDS
 
 _mul, _add = aten.mul.Tensor, aten.add.Tensor
 _CUBIC = (_add, "x", (_mul, (aten.pow.Tensor_Scalar, "x", 3), 0.044715))
@@ -32,7 +32,6 @@ _FUNCTIONS = [
 ]
 _GATES = ("silu", "gelu_tanh")  # Those that _swiglu has.
 # The arguments whose first dimension counts tiles of rows.
-_TILED = ("codes", "scales", "offsets", "zeros", "super_scales")
 
 
 def join_projections(rewriter: Rewriter) -> None:
@@ -109,7 +108,7 @@ class _Joiner:
         if not all(self._agree(name, values) for name, values in columns.items()):
             return None
         joined = calls[0] | {"out_features": sum(rows)}
-        for name in ("bias", *_TILED):
+        for name in ("bias", *TILED_FIELDS):
             if any(columns[name]):
                 joined[name] = self._concatenate(columns[name], rows)
         return self._rewriter.call(reader, ops.linear.default, *joined.values())
@@ -125,7 +124,7 @@ class _Joiner:
             return False
         if len({it.dtype for it in tensors}) > 1:
             return False
-        return name in ("bias", *_TILED) or all(it.equal(tensors[0]) for it in tensors)
+        return name in ("bias", *TILED_FIELDS) or all(it.equal(tensors[0]) for it in tensors)
 
     def _concatenate(self, parts: list[Node | None], rows: list[int]) -> Node:
         """A bias that is missing becomes zeros."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opkiln._base.checks import FLOATS
 from opkiln._executorch.fusion.patterns import (
-    FLOATS,
     arguments_of,
     aten,
     dtype_of,

@@ -7,9 +7,10 @@ import sympy
 import torch
 from torch.fx import Node
 
+from opkiln._base.checks import FLOATS
+
 aten = torch.ops.aten
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _COPIES = {aten.clone.default, aten.alias.default, aten.detach.default}
 _COMMUTATIVE = {aten.add.Tensor, aten.mul.Tensor}
 
