@@ -192,3 +192,9 @@ class Spec:
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     layer_inputs: LayerInputs | None = None
     cache_dtype: torch.dtype = torch.float16  # Or int8. It is the user's choice, not a family's.
+    target: str | None = None  # The type of device that it is exported for.
+
+    @property
+    def runs_on(self) -> str:
+        """The type of device that its graph should suit."""
+        return self.target or self.device.type
