@@ -88,7 +88,8 @@ class RunSearch {
       const int count = tokens < pieces.fewest ? 0 : (tokens + pieces.tokens - 1) / pieces.tokens;
       const int end = pieces_before + sum_through_lane(count, lane);
       const bool has_state = run.slot >= 0 && run.slot < slots_ && run.position >= 0;
-      const unsigned found = __ballot_sync(cuda::kAllLanes, matches(first + lane, end - count, end));
+      const unsigned found =
+          __ballot_sync(cuda::kAllLanes, matches(first + lane, end - count, end));
       if (found != 0) {
         const int from = __ffs(found) - 1;
         return {of(has_state ? static_cast<int>(run.slot) : -1, from),

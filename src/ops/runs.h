@@ -45,10 +45,7 @@ inline Status check_runs(const TensorView& position, int64_t tokens, int64_t slo
   const bool is_lone = position.rank == 1 && position.size(0) == 1;
   OPKILN_REQUIRE(is_lone || (position.rank == 2 && position.size(1) == 3),
                  "position must have the shape [1] or [R, 3]");
-  if (position.device != Device::kCpu) {
-    OPKILN_REQUIRE(is_lone || position.device != Device::kCuda, "position must be [1] on CUDA");
-    return Status::success();
-  }
+  if (position.device != Device::kCpu) return Status::success();
   int64_t left = tokens;
   for (const Run& run : Runs(position, tokens)) {
     OPKILN_REQUIRE(run.slot >= 0 && run.slot < slots, "position names slot %" PRId64 " of %" PRId64,

@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kThreads) causal_conv_kernel(const Convolution
   const auto load = [&](int token) {
     Token loaded;
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) loaded.parts[part] = x[(token * kParts + part) * vectors];
+    for (int part = 0; part < kParts; ++part)
+      loaded.parts[part] = x[(token * kParts + part) * vectors];
     return loaded;
   };
   const auto input_of = [](const Token& token) {
@@ -81,7 +82,8 @@ __global__ void __launch_bounds__(kThreads) causal_conv_kernel(const Convolution
   for (int tap = 0; tap < Taps; ++tap) {
     if (tap >= unused) weights[tap] = filter[(tap - unused) * vectors];
   }
-  const Floats bias = conv.bias == nullptr ? Floats{} : reinterpret_cast<const Floats*>(conv.bias)[at];
+  const Floats bias =
+      conv.bias == nullptr ? Floats{} : reinterpret_cast<const Floats*>(conv.bias)[at];
   if (begin > 0) {
 #pragma unroll
     for (int tap = 1; tap < Taps; ++tap) window[tap] = input_of(load(begin + tap - Taps));

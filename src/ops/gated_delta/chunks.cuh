@@ -60,7 +60,8 @@ __device__ float squared_length(const Vector<T, kEight>& values) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) prepare_kernel(const Problem problem, Chunk<T>* chunks) {
+__global__ void __launch_bounds__(kThreads)
+    prepare_kernel(const Problem problem, Chunk<T>* chunks) {
   using Values = Vector<T, kEight>;
   // Less would still be zero in effect, and would cost the sums of logarithms their precision.
   constexpr float kLeastLogDecay = -30;
@@ -86,8 +87,10 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const Problem problem
   for (int round = 0; round < kRounds; ++round) {
     if (token_of(round) >= rows.count || feature >= problem.key_size) continue;
     const int row = rows.first + token_of(round);
-    const int64_t at = round < kRounds / 2 ? problem.key_at(row, head) : problem.query_at(row, head);
-    loaded[round] = *reinterpret_cast<const Values*>(static_cast<const T*>(problem.qkv) + at + feature);
+    const int64_t at =
+        round < kRounds / 2 ? problem.key_at(row, head) : problem.query_at(row, head);
+    loaded[round] =
+        *reinterpret_cast<const Values*>(static_cast<const T*>(problem.qkv) + at + feature);
   }
   if (warp == 0) {
     const auto steps = problem.load_steps<T>(rows.first + min(lane, rows.count - 1), head);
@@ -120,7 +123,8 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const Problem problem
   float dots[kTokenBlocks][4] = {};
 #pragma unroll
   for (int column = 0; column < kUsualSize; column += 16) {
-    add_dot_products<kTokenBlocks>(dots, load_fragment(vectors + 16 * warp, column), vectors, column);
+    add_dot_products<kTokenBlocks>(dots, load_fragment(vectors + 16 * warp, column), vectors,
+                                   column);
   }
 #pragma unroll
   for (int at = 0; at < 2 * kTokenBlocks; ++at) {
@@ -161,8 +165,8 @@ struct Stage {
   Chunk<T> chunk;
   T values[kChunk][kScanColumns + kEight];
 
-  __device__ void start_loading(const Problem& problem, const Chunk<T>& source, const T* first_value,
-                                int tokens, int columns) {
+  __device__ void start_loading(const Problem& problem, const Chunk<T>& source,
+                                const T* first_value, int tokens, int columns) {
     constexpr int kCopies = sizeof(Chunk<T>) / sizeof(uint4);
     const int thread = threadIdx.x - kThreads;
 #pragma unroll
@@ -224,8 +228,8 @@ struct StateColumns {
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 values =
-          load_transposed(&stage.values[16 * half + lane % 8 + lane / 16 * 8][column + lane / 8 % 2 * 8]);
+      const uint4 values = load_transposed(
+          &stage.values[16 * half + lane % 8 + lane / 16 * 8][column + lane / 8 % 2 * 8]);
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         const int block = 2 * half + at / 2;
@@ -284,7 +288,8 @@ __global__ void __launch_bounds__(2 * kThreads)
         meet();
       }
       if (next < count) {
-        const int64_t value_at = problem.value_at(run.first_row + next * kChunk, head) + first_column;
+        const int64_t value_at =
+            problem.value_at(run.first_row + next * kChunk, head) + first_column;
         stages[next % kStages].start_loading(
             problem, chunks[int64_t{run.first_piece + next} * problem.heads + head],
             static_cast<const T*>(problem.qkv) + value_at, run.tokens - next * kChunk,
@@ -303,11 +308,13 @@ __global__ void __launch_bounds__(2 * kThreads)
     state.for_each(problem, [&](float& sum, int at) { sum = stored[at]; });
   }
   const int64_t pitch = problem.heads * problem.value_size;
-  T* y = static_cast<T*>(problem.y) + problem.output_at(run.first_row, head) + first_column + column;
+  T* y =
+      static_cast<T*>(problem.y) + problem.output_at(run.first_row, head) + first_column + column;
 #pragma unroll 1
   for (int at = 0; at < count; ++at, y += kChunk * pitch) {
     meet();
-    if (has_columns) state.advance(stages[at % kStages], column, y, pitch, run.tokens - at * kChunk);
+    if (has_columns)
+      state.advance(stages[at % kStages], column, y, pitch, run.tokens - at * kChunk);
   }
   admit_next_kernel();
   if (has_columns) state.for_each(problem, [&](float sum, int at) { stored[at] = sum; });

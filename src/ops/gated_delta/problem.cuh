@@ -30,9 +30,7 @@ struct Problem {
   int value_size;
   float eps;
 
-  __device__ int64_t qkv_width() const {
-    return 2 * key_heads * key_size + heads * value_size;
-  }
+  __device__ int64_t qkv_width() const { return 2 * key_heads * key_size + heads * value_size; }
 
   // These count elements: of qkv, of gate and y, and of state.
   __device__ int64_t query_at(int row, int head) const {

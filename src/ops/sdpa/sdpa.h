@@ -28,15 +28,19 @@ struct SdpaArgs {
   bool nan_if_masked = false;
   TensorView y;
 
-  int64_t batches() const { return query.size(0); }
-  int64_t queries() const { return query.size(1); }
-  int64_t keys() const { return key.size(-2); }
+  OPKILN_HOST_DEVICE int64_t batches() const { return query.size(0); }
+  OPKILN_HOST_DEVICE int64_t queries() const { return query.size(1); }
+  OPKILN_HOST_DEVICE int64_t keys() const { return key.size(-2); }
 
   // How many of the first keys this query may see.
-  int64_t keys_for(int64_t row) const { return causal ? std::min(row + 1, keys()) : keys(); }
+  OPKILN_HOST_DEVICE int64_t keys_for(int64_t row) const {
+    return causal ? std::min(row + 1, keys()) : keys();
+  }
 
   // The result of a query that sees no key.
-  float masked_result() const { return nan_if_masked && keys() > 0 ? NAN : 0.0F; }
+  OPKILN_HOST_DEVICE float masked_result() const {
+    return nan_if_masked && keys() > 0 ? NAN : 0.0F;
+  }
 };
 
 // Where one head's rows lie in a tensor, in elements.
@@ -44,7 +48,7 @@ struct HeadRows {
   int64_t first;
   int64_t pitch;
 
-  int64_t operator[](int64_t row) const { return first + row * pitch; }
+  OPKILN_HOST_DEVICE int64_t operator[](int64_t row) const { return first + row * pitch; }
 };
 
 // One head of queries in one sequence, with all that it reads and writes.
@@ -56,7 +60,7 @@ struct Head {
   HeadRows mask = {};
 
   // `index` counts the heads of all sequences.
-  Head(const SdpaArgs& args, int64_t index) {
+  OPKILN_HOST_DEVICE Head(const SdpaArgs& args, int64_t index) {
     const int64_t batch = index / args.heads;
     const int64_t head = index % args.heads;
     const int64_t key_head = head / (args.heads / args.key_heads);
