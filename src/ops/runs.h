@@ -45,7 +45,12 @@ inline Status check_runs(const TensorView& position, int64_t tokens, int64_t slo
   const bool is_lone = position.rank == 1 && position.size(0) == 1;
   OPKILN_REQUIRE(is_lone || (position.rank == 2 && position.size(1) == 3),
                  "position must have the shape [1] or [R, 3]");
-  if (position.device != Device::kCpu) return Status::success();
+  if (position.device != Device::kCpu) {
+    constexpr int64_t kMost = 1 << 20;  // So that a GPU can count their rows in 32 bits.
+    OPKILN_REQUIRE(tokens <= kMost && position.size(0) <= kMost,
+                   "position can describe at most %" PRId64 " tokens and runs on a GPU", kMost);
+    return Status::success();
+  }
   int64_t left = tokens;
   for (const Run& run : Runs(position, tokens)) {
     OPKILN_REQUIRE(run.slot >= 0 && run.slot < slots, "position names slot %" PRId64 " of %" PRId64,
