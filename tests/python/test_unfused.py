@@ -66,6 +66,19 @@ def test_longrope_computes_the_whole_text_again_on_crossing_the_original_context
         assert done.cached_tokens >= SWITCH - 3 if length > SWITCH else done.cached_tokens == 0
 
 
+@pytest.mark.filterwarnings("error:opkiln")
+@pytest.mark.parametrize("length", [SWITCH - 3, SWITCH + 2])
+def test_generate_after_fuse_stays_fused_past_the_original_context(length, device, monkeypatch):
+    model, prompt = longrope_model("silu").to(device), torch.randint(3, 203, (1, length)).to(device)
+    settings = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None}
+    opkiln.fuse_(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model.model), "forward", None)
+        found = model.generate(prompt, return_dict_in_generate=True, output_logits=True, **settings)
+    for at, logits in enumerate(found.logits, length):
+        assert relative_error(logits, model(found.sequences[:, :at]).logits[:, -1]) < 3e-3
+
+
 def test_one_fused_step_of_a_long_text_and_a_short_one():
     decoder = decoder_of(model := longrope_model("silu"))
     assert worst_error(decoder, model, prompt=SWITCH + 1) < 3e-3

@@ -6,6 +6,7 @@ see a copy of the model whose ``forward`` is a step of the decoder.
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import sys
@@ -105,6 +106,8 @@ class FusedGenerate:
         # Every step asks for the device, which is found by a walk to the first parameter.
         parameters = list(self._model.parameters())
         twin.parameters = lambda: iter(parameters)
+        if hasattr(self._model.config, "original_max_position_embeddings"):
+            twin.prepare_inputs_for_generation = _keeping_an_empty_cache(twin)
         try:
             result = twin.generate(*args, **kwargs)
             if is_seen or not isinstance(result, torch.Tensor):
@@ -157,6 +160,23 @@ class FusedGenerate:
 def _scheduler_for(decoder: FusedDecoder) -> Scheduler:
     """transformers' loop needs every sequence at each step, so none may wait."""
     return Scheduler(Pool(decoder), sys.maxsize, decoder.max_tokens)
+
+
+def _keeping_an_empty_cache(model: Any) -> Callable[..., Any]:
+    """Phi drops a cache that seems to be from before LongRoPE's switch.
+
+    That of a served call stays empty, and the fused path makes the switch by itself.
+    """
+    from transformers import GenerationMixin
+
+    @functools.wraps(own := model.prepare_inputs_for_generation)
+    def prepare(*args: Any, **given: Any) -> Any:
+        cache = given.get("cache", given.get("past_key_values"))
+        if cache is None or cache.get_seq_length() > 0:
+            return own(*args, **given)
+        return GenerationMixin.prepare_inputs_for_generation(model, *args, **given)
+
+    return prepare
 
 
 def _fingerprint(model: Any) -> list[Any]:
