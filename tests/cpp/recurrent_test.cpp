@@ -57,7 +57,7 @@ TEST(GatedDelta, MatchesTheReference) {
     Random random(seed);
     const int64_t key_heads = between(random, 1, 2);
     const int64_t heads = key_heads * between(random, 1, 2);
-    const int64_t keys = pick(random, {16, 32});
+    const int64_t keys = seed == 4 ? 80 : pick(random, {16, 32});
     const int64_t values = pick(random, {16, 48});
     Tensor state = floats({kSlots, heads, keys, values}, -1, 1, random);
     const Step step = any_step(random, state, 40);
@@ -77,6 +77,16 @@ TEST(GatedDelta, MatchesTheReference) {
         {"norm", floats({values}, -1, 1, random)},
         {"eps", 1e-3}};
     expect_kernels_match_reference("opkiln::_gated_delta", arguments, 3e-5);
+  }
+}
+
+TEST(SplitGates, MatchesTheReference) {
+  Random random(0);
+  for (const int64_t rest : {0, 5, 70}) {
+    const Tensor projected = Tensor::uniform(any_float(random), {4, 42 + rest}, -1, 1, random);
+    expect_kernels_match_reference(
+        "opkiln::_split_gates",
+        {{"projected", projected}, {"heads", int64_t{3}}, {"head_size", int64_t{7}}}, 0);
   }
 }
 

@@ -156,5 +156,35 @@ TEST(Metal, APositionPastTheCacheGivesZerosAndLeavesIt) {
   }
 }
 
+// Only the second run is good, and the last token is in none.
+TEST(Metal, ABadRunGivesZerosAndLeavesTheState) {
+  const auto ones = [](const std::vector<int64_t>& shape) {
+    return Tensor::full(DType::kFloat32, shape, 1);
+  };
+  const Tensor runs = Tensor::of(DType::kInt64, {4, 3}, {-1, 0, 1, 1, 0, 1, 2, 0, 1, 0, -1, 1});
+  const Result results[] = {
+      run_on_metal("opkiln::_causal_conv", {{"x", Tensor::full(DType::kFloat32, {5, 16}, 2)},
+                                            {"position", runs},
+                                            {"history", ones({2, 2, 16})},
+                                            {"weight", ones({3, 16})},
+                                            {"form", std::string("silu")}}),
+      run_on_metal("opkiln::_gated_delta", {{"qkv", ones({5, 304})},
+                                            {"gate", ones({5, 16})},
+                                            {"beta_and_dt", ones({5, 2})},
+                                            {"position", runs},
+                                            {"state", ones({2, 1, 144, 16})},
+                                            {"key_heads", int64_t{1}},
+                                            {"decay_rates", ones({1})},
+                                            {"dt_bias", ones({1})},
+                                            {"norm", ones({16})},
+                                            {"eps", 0.0}})};
+  for (const Result& result : results) {
+    ASSERT_EQ(result.error, "");
+    for (int64_t at = 0; at < 80; ++at) ASSERT_EQ(result[0].get(at) != 0, at / 16 == 1);
+    const int64_t size = result[1].view.numel();
+    for (int64_t at = 0; at < size; ++at) ASSERT_EQ(result[1].get(at) == 1, at < size / 2);
+  }
+}
+
 }  // namespace
 }  // namespace opkiln::testing

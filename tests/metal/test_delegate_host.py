@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from model_support import tiny_model, with_twin
+from test_families import Doubled
 from transformers import BertConfig, BertModel
 
 import opkiln
@@ -29,15 +30,17 @@ def counting(program, *inputs):
 
 
 @pytest.mark.parametrize(
-    ("family", "waits"), [("llama2", 1), ("gemma3", 1), ("mixtral", 1), ("lfm2", 3)]
+    ("family", "waits"), [("llama2", 1), ("gemma3", 1), ("mixtral", 1), ("qwen3_5", 1), ("lfm2", 2)]
 )
 def test_a_language_model_matches_transformers_and_waits_once_a_step(family, waits, tmp_path):
-    """LFM2's two convolutions have no shader, so each waits for its input."""
     rules = {"layers.1.self_attn.v_proj": None}
     model, twin = with_twin(tiny_model(family, **SMALL), rules=rules)
+    for it in (model, twin) if waits == 2 else ():  # An op with no shader waits for its input.
+        mlp = it.model.layers[0].feed_forward
+        mlp.w2 = Doubled(mlp.w2, lambda y: torch.ops.opkiln._cumprod(y, -1))
     opkiln.LanguageModel(model, context=64).export(path := tmp_path / "model.pte", device="metal")
     program, tokens = opkiln.load_program(path), torch.randint(48, (1, 46))
-    expected = twin(tokens).logits[0]
+    expected = twin.requires_grad_(False)(tokens).logits[0]
     for start, end in [(0, 43), (43, 44), (44, 45), (45, 46)]:
         (logits,), waited, wrapped = counting(program, tokens[:, start:end], torch.tensor([start]))
         assert relative_error(logits, expected[end - 1]) < 3e-3

@@ -41,6 +41,7 @@ def test_the_ops_that_the_docs_promise_have_a_kernel():
         *("_attention", "_rotary_angles", "_rms_norm", "_swiglu"),
         *("_add", "_concatenate", "_scale", "_take_rows"),
         *("_sdpa", "_layer_norm", "_linear_activation"),
+        *("_causal_conv", "_gated_delta", "_split_gates", "_sigmoid_gate", "_soft_cap"),
     }
 
 

@@ -17,6 +17,11 @@ struct Int2 {
   int32_t y;
 };
 
+// For a shader's run_of().
+inline int64_t listed_runs(const TensorView& position) {
+  return position.rank == 2 ? position.size(0) : 0;
+}
+
 inline DType dtype_or_other(const TensorView& view) { return view.dtype; }
 inline DType dtype_or_other(const std::optional<TensorView>& view) {
   return view ? view->dtype : DType::kOther;

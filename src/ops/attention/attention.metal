@@ -1,28 +1,11 @@
 // AttentionShape in attention.h says where things lie.
 #include "kernels/metal/attend.metal.h"
+#include "kernels/metal/runs.metal.h"
 
 using namespace opkiln;
 
 enum : int { kKeyBlock = 16, kPage = 128, kMaxHeadSize = 512 };
 enum : int { kFeaturesPerLane = kMaxHeadSize / tiles::kLanes };
-
-// The run that a token is in, as ops/runs.h describes them. No host has checked them.
-struct Run {
-  long slot;
-  long position;
-  long tokens;
-  long first_token;
-};
-
-// `listed` is how many runs there are, or 0 for a lone position.
-inline Run run_of(device const long* runs, int listed, long tokens, long token) {
-  Run run = {0, runs[0], listed == 0 ? tokens : 0, 0};
-  for (int at = 0; at < listed && token - run.first_token >= run.tokens; ++at) {
-    const long count = min(max(runs[3 * at + 2], long(0)), tokens);
-    run = Run{runs[3 * at], runs[3 * at + 1], count, run.first_token + run.tokens};
-  }
-  return run;
-}
 
 kernel void rotary_angles(device const long* runs, device const float* frequencies,
                           device float* angles, constant float& gain, constant uint& pairs,
@@ -64,8 +47,8 @@ struct Shape {
 
   bool fits() const {
     const long context = page_count > 0 ? page_count * kPage : capacity;
-    return run.slot >= 0 && run.slot < slots && token - run.first_token < run.tokens &&
-           run.position >= 0 && run.position <= context - run.tokens;
+    return run.slot >= 0 && run.slot < slots && run.has(token) && run.position >= 0 &&
+           run.position <= context - run.tokens;
   }
   int own_position() const { return static_cast<int>(run.position + token - run.first_token); }
   int place_of(int position) const {

@@ -10,16 +10,13 @@ namespace opkiln::ops {
 namespace {
 
 using metal::Int2;
+using metal::listed_runs;
 
 static_assert(kKeyBlock == 16 && kPage == 128 && kMaxHeadSize == 512,
               "attention.metal has its own copies");
 
 constexpr double kWorkPerAngle = 30;
 constexpr int64_t kMostLoneTokens = 8;  // An estimate of where a padded tile becomes quicker.
-
-int64_t listed_runs(const TensorView& position) {
-  return position.rank == 2 ? position.size(0) : 0;
-}
 
 Status rotary_angles(const RotaryAnglesArgs& args, Context& context) {
   const int64_t pairs = args.frequencies.size(0);
