@@ -46,6 +46,24 @@ struct MixExpertsArgs {
   TensorView y;
 };
 
+// The two products of a mixture, each with the op that follows it. That saves a GPU two launches.
+enum class ExpertGate : int32_t { kSilu, kGeluTanh, kClamped };
+
+struct ExpertLinearGateArgs : ExpertLinearArgs {
+  ExpertGate gate = ExpertGate::kSilu;
+  double slope = 0;
+  double limit = 0;
+};
+
+struct ExpertLinearMixArgs : ExpertLinearArgs {
+  TensorView shares;
+  std::optional<TensorView> shared;
+  std::optional<TensorView> shared_share;
+};
+
+Status clamped_swiglu_reference(const ClampedSwigluArgs& args, Context& context);
+Status mix_experts_reference(const MixExpertsArgs& args, Context& context);
+
 // Adds the bias to a token's logits, and writes its experts and their shares.
 void choose_experts(const RouteArgs& args, int64_t token, float* logits);
 

@@ -14,6 +14,13 @@ Status check_clamped_swiglu(const ClampedSwigluArgs& args, Context& /*context*/)
   return Status::success();
 }
 
+Status check_mix_experts(const MixExpertsArgs& args, Context& /*context*/) {
+  OPKILN_REQUIRE(args.shared || !args.shared_share, "shared_share is given, but shared is not");
+  return Status::success();
+}
+
+}  // namespace
+
 Status clamped_swiglu_reference(const ClampedSwigluArgs& args, Context& context) {
   context.parallel_ranges(args.y.numel(), 4096, [&](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; ++at) {
@@ -25,11 +32,6 @@ Status clamped_swiglu_reference(const ClampedSwigluArgs& args, Context& context)
                   static_cast<float>(gate / (1 + std::exp(-args.slope * gate)) * (up + 1)));
     }
   });
-  return Status::success();
-}
-
-Status check_mix_experts(const MixExpertsArgs& args, Context& /*context*/) {
-  OPKILN_REQUIRE(args.shared || !args.shared_share, "shared_share is given, but shared is not");
   return Status::success();
 }
 
@@ -51,8 +53,6 @@ Status mix_experts_reference(const MixExpertsArgs& args, Context& context) {
   });
   return Status::success();
 }
-
-}  // namespace
 
 OPKILN_OP(_clamped_swiglu, ClampedSwigluArgs) {
   op.doc("gpt-oss's gate: gate * sigmoid(slope * gate) * (up + 1), of clamped values.");

@@ -18,6 +18,8 @@ double activate(GateActivation activation, double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
 
+}  // namespace
+
 Status swiglu_reference(const SwigluArgs& args, Context& context) {
   const int64_t width = args.y.size(-1);
   context.parallel_ranges(args.y.numel(), 4096, [&](int64_t begin, int64_t end) {
@@ -31,8 +33,6 @@ Status swiglu_reference(const SwigluArgs& args, Context& context) {
   });
   return Status::success();
 }
-
-}  // namespace
 
 OPKILN_OP(_swiglu, SwigluArgs) {
   op.doc("activation(gate) * up: SwiGLU, or GeGLU.");

@@ -22,6 +22,8 @@ struct SwigluArgs {
   TensorView y;
 };
 
+Status swiglu_reference(const SwigluArgs& args, Context& context);
+
 OPKILN_DECLARE_SIMD(Status swiglu(const SwigluArgs& args, Context& context))
 
 }  // namespace opkiln::ops

@@ -123,7 +123,7 @@ Status run_kernel(const Queue& queue, const PackedWeight& weight, Direction dire
                   const Input& x, const Output& y) {
   const bool is_float = x.dtype == DType::kFloat32;
   const int most_to_decode = is_float ? 32 : (queue.features.hopper ? 8 : 16);
-  if (direction == Direction::kForward && x.tokens <= most_to_decode) {
+  if (direction == Direction::kForward && x.tokens <= most_to_decode && x.segments.count == 0) {
     return matmul_decode(queue, weight, x, y);
   }
   const auto kernel = is_float ? matmul_float : (queue.features.hopper ? matmul_wgmma : matmul_mma);
@@ -173,6 +173,18 @@ Status matmul_backward(Context& context, const TensorView& grad_y, PackedWeight 
   output.permutation = weight.permutation;
   if (weight.permutation != nullptr) OPKILN_TRY(clear(context, grad_x));
   return multiply(context, grad_y, weight, Direction::kBackward, false, output);
+}
+
+Status prepare_input(const Queue& queue, const TensorView& x, const PackedWeight& weight,
+                     float* token_scales, Input& input) {
+  return prepare(queue, x, weight, weight.permutation, token_scales, input);
+}
+
+Status align_weight(Context& context, PackedWeight& weight) { return align(context, weight); }
+
+Status multiply_segments(const Queue& queue, const PackedWeight& weight, const Input& x,
+                         const Output& y) {
+  return run_kernel(queue, weight, Direction::kForward, x, y);
 }
 
 Status clear(Context& context, const TensorView& tensor) {

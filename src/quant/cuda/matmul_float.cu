@@ -26,7 +26,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr bool kIsForward = Way == Direction::kForward;
   constexpr int kPatchRows = kIsForward ? kOutputs : kDepth;
   const int first_output = blockIdx.x % output_blocks * kOutputs;
-  const int64_t first_token = int64_t{blockIdx.x / output_blocks} * kTokens;
+  const TokenBlock work = x.segments.find<kTokens>(blockIdx.x / output_blocks, x.tokens);
+  if (work.tokens == 0) return;
+  const int64_t first_token = work.first_token;
   const int output = threadIdx.x % (kOutputs / 4) * 4;
   const int token = threadIdx.x / (kOutputs / 4) * kThreadTokens;
   float sums[kThreadTokens][4] = {};
@@ -35,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int first = 0; first < x.depth; first += kDepth) {
     const int row = threadIdx.x % kPatchRows;
     const int column = threadIdx.x / kPatchRows * 8;
-    const int weight_row = (kIsForward ? first_output : first) + row;
+    const int weight_row = (kIsForward ? work.first_row + first_output : first) + row;
     const int weight_column = (kIsForward ? first : first_output) + column;
     float values[8] = {};
     if (weight_row < weight.rows && weight_column < weight.columns) {
@@ -72,6 +74,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 #pragma unroll
   for (int m = 0; m < kThreadTokens; ++m) {
+    if (token + m >= work.tokens) return;
     finish_four(y, first_token + token + m, first_output + output,
                 {sums[m][0], sums[m][1], sums[m][2], sums[m][3]});
   }
@@ -82,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 Status matmul_float(const Queue& queue, const PackedWeight& weight, Direction direction,
                     const Input& x, const Output& y) {
   const auto output_blocks = static_cast<int>(ceil_div(y.columns, kOutputs));
-  const auto blocks = static_cast<unsigned>(output_blocks * ceil_div(x.tokens, kTokens));
+  const auto blocks = static_cast<unsigned>(output_blocks * x.segments.blocks(x.tokens, kTokens));
   const auto kernel = direction == Direction::kForward ? float_kernel<Direction::kForward>
                                                        : float_kernel<Direction::kBackward>;
   return queue.launch({blocks, kThreads}, kernel, weight, x, y, output_blocks);

@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
                const Output y, float4* parts) {
   extern __shared__ __align__(kStageAlignment) char slots[];
   const BlockWork<Shape> work(schedule);
+  if (work.tokens == 0) return;
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   StageReader<T, Kind, Shape> reader(layout, reinterpret_cast<Groups*>(slots + 2 * layout.bytes),
@@ -111,8 +112,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   const int quad = threadIdx.x % kQuads;
   float4* target =
       parts + (work.part * y.tokens + work.first_token) * pitch + work.first_output / 4;
-  const int tokens = min(Shape::kTokens, y.tokens - work.first_token);
-  for (int m = threadIdx.x / kQuads; m < tokens; m += Shape::kThreads / kQuads) {
+  for (int m = threadIdx.x / kQuads; m < work.tokens; m += Shape::kThreads / kQuads) {
     target[m * pitch + quad] = own_sums(spilled + m * Shape::kSumsPitch + 4 * quad);
   }
 }

@@ -161,6 +161,7 @@ __global__ void __launch_bounds__(Shape::kAllThreads, Shape::kBlocksPerSm)
   extern __shared__ __align__(kStageAlignment) char ring[];
   auto& barriers = *reinterpret_cast<Barriers*>(ring + pipeline.ring_bytes + Shape::kTableBytes);
   const BlockWork<Shape> work(pipeline.schedule);
+  if (work.tokens == 0) return;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (threadIdx.x < pipeline.slots) {
     barriers.filled[threadIdx.x].initialize(1);

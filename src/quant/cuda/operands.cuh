@@ -6,6 +6,7 @@
 #include "kernels/cuda/features.cuh"
 #include "kernels/cuda/mma.cuh"
 #include "opkiln/packed_weight.h"
+#include "quant/cuda/segments.cuh"
 
 namespace opkiln::quant::gpu {
 
@@ -21,6 +22,7 @@ struct Input {
   DType dtype;
   int tokens;
   int depth;
+  Segments segments = {};  // Only going forward, and not for matmul_decode.
 };
 
 // [tokens, columns], and what is left to do to each sum.

@@ -118,20 +118,24 @@ struct Schedule {
   int token_blocks;
   int stages;
   int parts;
+  int tokens;
+  Segments segments;
 
   int64_t blocks() const { return int64_t{output_blocks} * token_blocks * parts; }
 };
 
 inline Schedule make_schedule(const Input& x, const Output& y, int outputs, int tokens) {
   return {static_cast<int>(ceil_div(y.columns, outputs)),
-          static_cast<int>(ceil_div(x.tokens, tokens)),
-          static_cast<int>(ceil_div(x.depth, kStageDepth)), 1};
+          x.segments.blocks(x.tokens, tokens),
+          static_cast<int>(ceil_div(x.depth, kStageDepth)),
+          1,
+          x.tokens,
+          x.segments};
 }
 
 template <class Shape>
-struct BlockWork {
+struct BlockWork : TokenBlock {
   int first_output;
-  int first_token;
   int part;
   int first_stage;
   int end_stage;
@@ -144,14 +148,15 @@ struct BlockWork {
     const unsigned within = block % (kBand * schedule.output_blocks);
     const unsigned width = min(kBand, schedule.token_blocks - band * kBand);
     first_output = within / width * Shape::kOutputs;
-    first_token = (band * kBand + within % width) * Shape::kTokens;
+    TokenBlock::operator=(
+        schedule.segments.find<Shape::kTokens>(band * kBand + within % width, schedule.tokens));
     part = blockIdx.x % schedule.parts;
     first_stage = part * schedule.stages / schedule.parts;
     end_stage = (part + 1) * schedule.stages / schedule.parts;
   }
 
   __device__ int first_row_tile(int stage) const {
-    return (Shape::kIsForward ? first_output : stage * kStageDepth) / kTileRows;
+    return (Shape::kIsForward ? first_row + first_output : stage * kStageDepth) / kTileRows;
   }
   __device__ int first_column(int stage) const {
     return Shape::kIsForward ? stage * kStageDepth : first_output;
@@ -382,10 +387,9 @@ __device__ void write_sums(const Output& y, const BlockWork<Shape>& work, const 
   const bool is_vector = y.columns % 4 == 0 && y.permutation == nullptr &&
                          y.dtype != DType::kFloat32 &&
                          reinterpret_cast<uintptr_t>(y.data) % sizeof(uint2) == 0;
-  const int tokens = min(Shape::kTokens, y.tokens - work.first_token);
   const auto for_each_token = [&](const auto& store) {
 #pragma unroll 2
-    for (int m = share * kTokensAtOnce + threadIdx.x / kQuads; m < tokens;
+    for (int m = share * kTokensAtOnce + threadIdx.x / kQuads; m < work.tokens;
          m += shares * kTokensAtOnce) {
       const float4 sums = total(shared + m * Shape::kSumsPitch + output);
       const int64_t token = work.first_token + m;
