@@ -10,9 +10,9 @@ from support import needs_executorch, run_runner
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
-def test_logits_match_transformers_through_prefill_and_decode(kind):
+def test_logits_match_transformers_through_prefill_and_decode(kind, device):
     model, twin = with_twin(tiny_mixture(kind))
-    decoder = decoder_of(model, context=334)
+    decoder = decoder_of(model.to(device), context=334)
     assert decoder.why_not_fused is None
     tokens = clearly_routed_tokens(twin, 334)
     assert worst_error(decoder, twin, tokens=tokens) < 3e-3  # The cache is float16.

@@ -103,7 +103,7 @@ class QuantizedExpertLinear(ExpertLinear):
 
     def forward(self, x: Tensor, experts: Tensor, bias: Tensor | None = None) -> Tensor:
         wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-        if (x.is_cpu or x.is_mps) and not (wants_gradient and torch.is_grad_enabled()):
+        if not (wants_gradient and torch.is_grad_enabled()):
             return self.grouped(x, experts, bias)
 
         def multiply(expert: int, rows: Tensor) -> Tensor:
@@ -113,7 +113,7 @@ class QuantizedExpertLinear(ExpertLinear):
         return by_expert(x, experts, multiply)
 
     def grouped(self, x: Any, experts: Any, bias: Tensor | None) -> Any:
-        """All the products as one op, which has no CUDA kernel and no gradient."""
+        """All the products as one op, which has no gradient."""
         settings = (self.count, bias, self.permutations, self.activations)
         return call(ops._expert_linear.default, x, experts, *settings, *self.packed.arguments())
 

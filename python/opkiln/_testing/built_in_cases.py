@@ -264,6 +264,14 @@ CASES: dict[str, list[Case]] = {
         weight | _EXPERTS | {"T": tokens, "...": (tokens, *own_rows)}
         for weight, tokens, own_rows in itertools.product(_WEIGHTS[3::2], (1, 40), ((), (2,)))
     ],
+    "_expert_linear_gate": [
+        _packed(4) | _EXPERTS | {"T": tokens, "...": (tokens,), "out_features": 3 * 96, "gate": gate}
+        for tokens, gate in itertools.product((1, 40), ("silu", "clamped"))
+    ],
+    "_expert_linear_mix": [
+        _packed(4) | _EXPERTS | {"T": tokens, "...": (tokens, 2), "shared": RANDOM}
+        for tokens in (1, 40)
+    ],
     "_clamped_swiglu": [{"W": 70}],
     "_mix_experts": [{}, {"shared": RANDOM, "shared_share": RANDOM}],
     "_causal_conv": [
