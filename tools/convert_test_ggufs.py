@@ -84,6 +84,16 @@ MODELS: dict[str, dict[str, Any]] = {
         "hidden_size_per_layer_input": 0,
         **GEMMA4,
     },
+    "gemma4_moe": {
+        "model_type": "gemma4_text",
+        "layer_types": [WINDOW, FULL],
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 3,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        **GEMMA4,
+    },
     "gpt_oss": {
         "model_type": "gpt_oss",
         "num_local_experts": 4,

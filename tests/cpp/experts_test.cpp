@@ -42,6 +42,9 @@ TEST(Route, MatchesTheReferenceWhateverTheBatch) {
     if (seed % 2 == 0) {
       arguments.emplace("bias", Tensor::uniform(any_float(random), {count}, -1, 1, random));
     }
+    if (seed % 3 == 0) {
+      arguments.emplace("expert_scales", Tensor::uniform(DType::kFloat32, {count}, 0, 1, random));
+    }
     expect_kernels_match_reference("opkiln::_route", arguments, 3e-6);
     if (tokens == 0) continue;
     Arguments alone = arguments;

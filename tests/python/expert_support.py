@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from model_support import GRANITE, ONE_WINDOW, QWEN3_5, SMALL_IDS, tiny_model
+from model_support import GEMMA4, GRANITE, ONE_WINDOW, QWEN3_5, SMALL_IDS, tiny_model
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 96, "head_dim": 32}
 MIXTURES = {
@@ -14,6 +14,9 @@ MIXTURES = {
     "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 32}
     | {"swiglu_limit": 1.5}
     | ONE_WINDOW,
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3}
+    | {"moe_intermediate_size": 48, "hidden_size_per_layer_input": 0}
+    | GEMMA4,
 }
 
 
@@ -27,10 +30,13 @@ def clearly_routed_tokens(model, count, margin=0.01):
     gaps = []
 
     def record(router, _inputs, outputs):
-        best = outputs[0].topk(router.top_k + 1).values
+        is_gemma = hasattr(router, "per_expert_scale")  # It gives probabilities.
+        best = (outputs[0].log() if is_gemma else outputs[0]).topk(outputs[2].shape[1] + 1).values
         gaps.append(best[:, -2] - best[:, -1])
 
-    routers = [it for it in model.modules() if type(it).__name__.endswith("TopKRouter")]
+    routers = [
+        it for it in model.modules() if type(it).__name__.endswith(("TopKRouter", "TextRouter"))
+    ]
     tokens = torch.randint(size := model.config.vocab_size, (count,))
     with contextlib.ExitStack() as hooks, torch.no_grad():
         for router in routers:

@@ -99,7 +99,7 @@ def tiny_model(family="llama3", **changes):
     sizes = {"vocab_size": 203, "hidden_size": 128, "intermediate_size": 160}
     model = checkpoint_support.tiny_model(kind, **copy.deepcopy(sizes | settings | changes))
     for name, tensor in model.state_dict().items() if "gemma4" in kind else ():
-        if name.endswith("layer_scalar"):
+        if name.endswith(("layer_scalar", "per_expert_scale")):
             tensor.uniform_(0.3, 1.2)
         if name.endswith("k_norm.weight"):  # These stand in for the scale of the scores.
             tensor *= 0.25

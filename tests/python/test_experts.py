@@ -76,7 +76,7 @@ def test_every_way_to_quantize_save_and_open_agrees(kind, rules, tmp_path):
         assert torch.equal(logits(other), logits(model))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "gemma4_text"])
 def test_a_16_bit_checkpoint_streams_in_and_runs_in_float32(kind, tmp_path):
     (original := tiny_mixture(kind).bfloat16()).save_pretrained(tmp_path)
     contents, policy = open_to_quantize(tmp_path, {"bits": 4})

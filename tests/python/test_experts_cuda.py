@@ -129,7 +129,8 @@ def test_empty_sizes(tokens, top_k, columns):
 
 @pytest.mark.parametrize("scoring", ["softmax", "softmax_of_chosen", "sigmoid"])
 @pytest.mark.parametrize(
-    ("count", "top_k", "width"), [(1, 1, 64), (8, 2, 4096), (37, 37, 100), (128, 8, 2048), (300, 70, 2888)]
+    ("count", "top_k", "width"),
+    [(1, 1, 64), (8, 2, 4096), (37, 37, 100), (128, 8, 2048), (300, 70, 2888)],
 )
 def test_routing(count, top_k, width, scoring):
     for dtype, stored in [*zip(FLOATS, FLOATS, strict=True), (torch.bfloat16, torch.float32)]:

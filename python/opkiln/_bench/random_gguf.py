@@ -29,9 +29,9 @@ class GgufShape:
         """None if opkiln knows no architecture for this config of transformers'."""
         from transformers import AutoModelForCausalLM
 
-        from opkiln._checkpoints.formats.gguf_architectures import BY_MODEL_TYPE
+        from opkiln._checkpoints.formats.gguf_architectures import architecture_of
 
-        if (architecture := BY_MODEL_TYPE.get(config.model_type)) is None:
+        if (architecture := architecture_of(config)) is None:
             return None
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)

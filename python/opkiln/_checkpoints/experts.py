@@ -23,7 +23,7 @@ _BIAS = re.compile(r".*\bexperts\.\d+\.\w+\.bias")
 _GRANITE = re.compile(r"(?<=block_sparse_moe\.)((in|out)put_linear)")
 _OTHER_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _OTHER_NAMES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
-_ROUTER = re.compile(r"\b(gate|router|router\.layer|shared_expert_gate)\.weight$")
+_ROUTER = re.compile(r"\b(gate|router(\.layer|\.proj)?|shared_expert_gate)\.weight$")
 _HALVES = ("gate_proj", "up_proj")
 
 

@@ -10,7 +10,7 @@ from opkiln._graph.graph import Value
 from opkiln._models.mixers.attention import GatedSelfAttention, SelfAttention
 from opkiln._models.mixers.base import Mixer, Room, Site, Step
 from opkiln._models.mixers.custom import CustomMixer
-from opkiln._models.mixers.experts import MixtureOfExperts
+from opkiln._models.mixers.experts import MixtureAndMlp, MixtureOfExperts
 from opkiln._models.mixers.layer_input import GatedLayerInput, LayerInputSource
 from opkiln._models.mixers.mlp import GatedMlp
 from opkiln._models.mixers.recurrent import GatedConv, GatedDeltaNet
@@ -19,6 +19,7 @@ from opkiln._models.spec import (
     Attention,
     Custom,
     Experts,
+    ExpertsBesideMlp,
     GatedAttention,
     GatedDelta,
     LayerGate,
@@ -34,6 +35,7 @@ from opkiln._ops.calls import call
 _MIXERS: dict[type, Callable[[Any, Site], Mixer]] = {
     Attention: SelfAttention,
     Experts: MixtureOfExperts,
+    ExpertsBesideMlp: MixtureAndMlp,
     GatedAttention: GatedSelfAttention,
     GatedDelta: GatedDeltaNet,
     Custom: CustomMixer,

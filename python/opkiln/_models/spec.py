@@ -115,6 +115,7 @@ class Router:
     top_k: int
     scoring: Literal["softmax", "softmax_of_chosen", "sigmoid"]
     bias: torch.Tensor | None = None
+    expert_scales: torch.Tensor | None = None  # Each multiplies its expert's share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +137,17 @@ class Experts:
     biases: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)  # A row for each expert.
     shared: Mlp | None = None
     shared_gate: Router | None = None  # Of one row. Without it, the shared one's share is 1.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpertsBesideMlp:
+    """The sum of an MLP and a mixture. Each has norms on both sides, and the router its own."""
+
+    mlp: Mlp
+    mlp_norms: tuple[Norm, Norm]
+    experts: Experts
+    expert_norms: tuple[Norm, Norm]
+    router_norm: Norm
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,7 +184,9 @@ class Block:
     """``residual_scale * x + scale * post_norm(mixer(norm(x)))``. A layer is two of these."""
 
     norm: Norm | None
-    mixer: Attention | ShortConv | GatedDelta | Mlp | Experts | Custom | LayerGate
+    mixer: (
+        Attention | ShortConv | GatedDelta | Mlp | Experts | ExpertsBesideMlp | Custom | LayerGate
+    )
     post_norm: Norm | None = None
     scale: float = 1.0
     residual_scale: float = 1.0

@@ -127,6 +127,7 @@ def routers_in(block: nn.Module) -> list[nn.Module]:
     """The layers beside experts that choose among them, or weigh a shared one."""
     children: list[Any] = list(block.children())
     counts = [getattr(it, "num_experts", None) for it in children if is_experts(it)]
+    children += [it.proj for it in children if hasattr(it, "per_expert_scale")]  # Gemma 4's.
     weights = ((it, it._parameters.get("weight")) for it in children if counts)
     return [it for it, w in weights if w is not None and w.dim() == 2 and len(w) in (1, *counts)]
 

@@ -259,13 +259,18 @@ CASES: dict[str, list[Case]] = {
         _PAGED_ATTENTION | {"soft_cap": 0.2, "query_growth": 0.5, "growth_period": 7},
         _PAGED_ATTENTION | {"only_reads": True, "C": 384},
     ],
-    "_route": [{"T": tokens, "top_k": 3, "bias": RANDOM} for tokens in (1, 11)],
+    "_route": [
+        {"T": 1, "top_k": 3, "bias": RANDOM},
+        {"T": 11, "top_k": 3, "expert_scales": RANDOM},
+    ],
     "_expert_linear": [
         weight | _EXPERTS | {"T": tokens, "...": (tokens, *own_rows)}
         for weight, tokens, own_rows in itertools.product(_WEIGHTS[3::2], (1, 40), ((), (2,)))
     ],
     "_expert_linear_gate": [
-        _packed(4) | _EXPERTS | {"T": tokens, "...": (tokens,), "out_features": 3 * 96, "gate": gate}
+        _packed(4)
+        | _EXPERTS
+        | {"T": tokens, "...": (tokens,), "out_features": 3 * 96, "gate": gate}
         for tokens, gate in itertools.product((1, 40), ("silu", "clamped"))
     ],
     "_expert_linear_mix": [

@@ -17,6 +17,7 @@ struct RouteArgs {
   std::optional<TensorView> bias;
   int64_t top_k = 0;
   Scoring scoring = Scoring::kSoftmax;
+  std::optional<TensorView> expert_scales;
   TensorView experts;
   TensorView shares;
 };

@@ -24,7 +24,8 @@ Status route_on_gpu(const RouteArgs& args, Context& context) {
                     {args.x, args.weight, args.bias, logits,
                      metal::dtypes_of(args.x, args.weight, args.bias), count, args.x.size(1)}));
   return metal::launch(context, kMixing, "choose_experts", {{tokens}, {tiles::kLanes}},
-                       {logits, args.experts, args.shares, count, args.top_k, args.scoring});
+                       {logits, args.experts, args.shares, count, args.top_k, args.scoring,
+                        args.expert_scales, metal::dtypes_of(args.expert_scales)});
 }
 
 // Gives each pair a row of its own, if it is to be rounded or reordered.

@@ -24,10 +24,12 @@ kernel void router_logits(device const void* x, device const void* weight, devic
 // `scoring` is that of experts.h.
 kernel void choose_experts(device const float* all_logits, device long* experts,
                            device float* shares, constant int& count, constant int& top_k,
-                           constant int& scoring, uint token [[threadgroup_position_in_grid]],
+                           constant int& scoring, device const void* expert_scales,
+                           constant ulong& dtypes, uint token [[threadgroup_position_in_grid]],
                            uint lane [[thread_index_in_threadgroup]]) {
   device const float* logits = all_logits + static_cast<long>(token) * count;
   const long first = static_cast<long>(token) * top_k;
+  const Floats scales = {expert_scales, dtype_at(dtypes, 0)};
   float last = INFINITY;
   int last_expert = -1;
   float peak = 0.0F;
@@ -51,7 +53,7 @@ kernel void choose_experts(device const float* all_logits, device long* experts,
     total += share;
     if (lane != 0) continue;
     experts[first + round] = last_expert;
-    shares[first + round] = share;
+    shares[first + round] = scales.exists() ? share * scales[last_expert] : share;
   }
   if (scoring == 0) {
     total = 0.0F;

@@ -45,6 +45,23 @@ void find_greatest(const float* logits, int64_t count, int64_t wanted, int64_t* 
   }
 }
 
+void find_shares(const RouteArgs& args, const float* logits, const int64_t* chosen, float* shares) {
+  if (args.scoring == Scoring::kSigmoid) {
+    for (int64_t j = 0; j < args.top_k; ++j) shares[j] = 1 / (1 + std::exp(-logits[chosen[j]]));
+    return;
+  }
+  const float peak = logits[chosen[0]];
+  for (int64_t j = 0; j < args.top_k; ++j) shares[j] = std::exp(logits[chosen[j]] - peak);
+  double total = 0;
+  if (args.scoring == Scoring::kSoftmax) {
+    const int64_t count = args.weight.size(0);
+    for (int64_t expert = 0; expert < count; ++expert) total += std::exp(logits[expert] - peak);
+  } else {
+    for (int64_t j = 0; j < args.top_k; ++j) total += shares[j];
+  }
+  for (int64_t j = 0; j < args.top_k; ++j) shares[j] = static_cast<float>(shares[j] / total);
+}
+
 }  // namespace
 
 void choose_experts(const RouteArgs& args, int64_t token, float* logits) {
@@ -55,19 +72,10 @@ void choose_experts(const RouteArgs& args, int64_t token, float* logits) {
   int64_t* const chosen = args.experts.as<int64_t>() + token * args.top_k;
   float* const shares = args.shares.as<float>() + token * args.top_k;
   find_greatest(logits, count, args.top_k, chosen);
-  if (args.scoring == Scoring::kSigmoid) {
-    for (int64_t j = 0; j < args.top_k; ++j) shares[j] = 1 / (1 + std::exp(-logits[chosen[j]]));
-    return;
+  find_shares(args, logits, chosen, shares);
+  for (int64_t j = 0; args.expert_scales && j < args.top_k; ++j) {
+    shares[j] *= args.expert_scales->as<float>()[chosen[j]];
   }
-  const float peak = logits[chosen[0]];
-  for (int64_t j = 0; j < args.top_k; ++j) shares[j] = std::exp(logits[chosen[j]] - peak);
-  double total = 0;
-  if (args.scoring == Scoring::kSoftmax) {
-    for (int64_t expert = 0; expert < count; ++expert) total += std::exp(logits[expert] - peak);
-  } else {
-    for (int64_t j = 0; j < args.top_k; ++j) total += shares[j];
-  }
-  for (int64_t j = 0; j < args.top_k; ++j) shares[j] = static_cast<float>(shares[j] / total);
 }
 
 OPKILN_OP(_route, RouteArgs) {
@@ -78,6 +86,9 @@ OPKILN_OP(_route, RouteArgs) {
   op.scalar(&RouteArgs::top_k, "top_k", "Experts for each token.").range(1, 1 << 20);
   op.choice(&RouteArgs::scoring, "scoring", "softmax|softmax_of_chosen|sigmoid",
             "How logits become shares. With 'softmax_of_chosen' a token's add up to one.");
+  op.input(&RouteArgs::expert_scales, "expert_scales", "[E]", DType::kFloat32,
+           "Each multiplies its expert's share, after the scoring.")
+      .defaults_to("None");
   op.output(&RouteArgs::experts, "experts", "[T, top_k]", DType::kInt64,
             "The best first. Of two equals, the lower index wins.");
   op.output(&RouteArgs::shares, "shares", "[T, top_k]", DType::kFloat32,

@@ -31,6 +31,7 @@ struct Router {
   int tiles;  // Of kBlockExperts.
   int top_k;
   Scoring scoring;
+  const float* expert_scales;
   int64_t* experts;
   float* shares;
   float* logits = nullptr;  // [tokens, tiles * kBlockExperts], if a second kernel chooses.
@@ -100,8 +101,9 @@ __device__ void choose(const Router& router, int64_t token, const Read& read) {
   total = warp_sum(total);
 #pragma unroll 1
   for (int j = lane; j < router.top_k; j += kWarpSize) {
-    shares[j] = router.scoring == Scoring::kSigmoid ? 1 / (1 + expf(-chosen(j)))
-                                                    : expf(chosen(j) - peak) / total;
+    const float share = router.scoring == Scoring::kSigmoid ? 1 / (1 + expf(-chosen(j)))
+                                                            : expf(chosen(j) - peak) / total;
+    shares[j] = router.expert_scales != nullptr ? share * router.expert_scales[experts[j]] : share;
   }
 }
 
@@ -270,6 +272,7 @@ Status route_cuda(const RouteArgs& args, Context& context) {
                       static_cast<int>(ceil_div(count, kBlockExperts)),
                       static_cast<int>(args.top_k),
                       args.scoring,
+                      args.expert_scales ? args.expert_scales->as<float>() : nullptr,
                       args.experts.as<int64_t>(),
                       args.shares.as<float>()};
   Queue queue{context};

@@ -1,4 +1,4 @@
-"""Gemma 4: an embedding for each layer, shared keys and values, and two sizes of head."""
+"""Gemma 4: an embedding for each layer, shared keys and values, two sizes of head, or experts."""
 
 import dataclasses
 from typing import Any
@@ -7,19 +7,19 @@ from opkiln._models.families import gemma, parts
 from opkiln._models.spec import (
     Attention,
     Block,
+    ExpertsBesideMlp,
     LayerGate,
     LayerInputs,
     Norm,
     NotFusable,
     Rotation,
+    Router,
     Spec,
 )
 
 
 def spec_of(model: Any) -> Spec:
     body, config = model.model, model.config
-    if getattr(config, "enable_moe_block", False):
-        raise NotFusable("it has experts beside each MLP")
     has_inputs = hasattr(body, "embed_tokens_per_layer")
     rotations = {kind: parts.rotation(body.rotary_emb, kind) for kind in set(config.layer_types)}
     writers: dict[str, Attention] = {}  # The latest of each kind of layer.
@@ -32,6 +32,8 @@ def spec_of(model: Any) -> Spec:
         else:
             raise NotFusable("it takes its keys and values from another model")
         blocks += gemma.layer_blocks(layer, attention, parts.norm)
+        if getattr(layer, "enable_moe_block", False):
+            blocks[-1] = Block(None, _with_experts(layer), blocks[-1].post_norm)
         if has_inputs:
             activation = parts.activation(layer.act_fn)
             gate = LayerGate(layer.per_layer_input_gate, layer.per_layer_projection, activation, at)
@@ -61,6 +63,19 @@ def _sharing(module: Any, writer: Attention) -> Attention:
     norm = parts.norm(module.q_norm)
     return dataclasses.replace(
         writer, qkv=[module.q_proj], output=module.o_proj, head_norms=(norm, norm), shares=writer
+    )
+
+
+def _with_experts(layer: Any) -> ExpertsBesideMlp:
+    own, norm = layer.router, parts.norm
+    weight, top_k = parts.router_weight(own.proj, "its router"), layer.config.top_k_experts
+    router = Router(weight, top_k, "softmax_of_chosen", expert_scales=own.per_expert_scale)
+    return ExpertsBesideMlp(
+        parts.mlp(layer.mlp),
+        (norm(layer.pre_feedforward_layernorm), norm(layer.post_feedforward_layernorm_1)),
+        parts.experts(layer.experts, router),
+        (norm(layer.pre_feedforward_layernorm_2), norm(layer.post_feedforward_layernorm_2)),
+        Norm(own.scale.detach().float() * own.scalar_root_size, own.eps),
     )
 
 

@@ -18,7 +18,7 @@ from opkiln._models.spec import (
     Router,
     Spec,
 )
-from opkiln._quant.layers import QuantizedEmbedding
+from opkiln._quant.layers import QuantizedEmbedding, QuantizedLinear
 
 # Those whose frequencies don't depend on the length of the text.
 _ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
@@ -117,6 +117,13 @@ def router(module: Any, normalizes: bool = True) -> Router:
     """If it ``normalizes``, a token's shares add up to one."""
     scoring: Any = "softmax_of_chosen" if normalizes else "softmax"
     return Router(module.weight, module.top_k, scoring, getattr(module, "bias", None))
+
+
+def router_weight(layer: Any, name: str) -> torch.Tensor:
+    """That of a linear layer, which some checkpoints quantize, however few its rows."""
+    if type(layer) not in (nn.Linear, QuantizedLinear):
+        raise NotFusable(f"{name} is a {type(layer).__name__}")
+    return layer.weight if type(layer) is nn.Linear else layer.weight.dequantize()
 
 
 def experts(module: Any, router: Router) -> Experts:

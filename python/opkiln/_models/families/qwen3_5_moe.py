@@ -3,11 +3,8 @@
 import dataclasses
 from typing import Any
 
-from torch import nn
-
 from opkiln._models.families import parts, qwen3_5
-from opkiln._models.spec import Experts, NotFusable, Router, Spec
-from opkiln._quant.layers import QuantizedLinear
+from opkiln._models.spec import Experts, Router, Spec
 
 
 def spec_of(model: Any) -> Spec:
@@ -16,10 +13,7 @@ def spec_of(model: Any) -> Spec:
 
 def _mixture(block: Any) -> Experts:
     gate = block.shared_expert_gate
-    if type(gate) not in (nn.Linear, QuantizedLinear):
-        raise NotFusable(f"the gate of its shared expert is a {type(gate).__name__}")
-    # Some checkpoints quantize even this one row.
-    weight = gate.weight if type(gate) is nn.Linear else gate.weight.dequantize()
+    weight = parts.router_weight(gate, "the gate of its shared expert")
     return dataclasses.replace(
         parts.experts(block.experts, parts.router(block.gate)),
         shared=parts.mlp(block.shared_expert),

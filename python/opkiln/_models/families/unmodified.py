@@ -12,7 +12,8 @@ from opkiln._quant.experts import QuantizedExperts
 
 # These are recorded as they are, or checked by their family.
 _LAYERS = re.compile(
-    r"(_proj(_\w+|ection)?|\.w[123]|lm_head|embed_tokens(_per_layer)?|(input|expert)_gate)(\.|$)"
+    r"(_proj(_\w+|ection)?|\.w[123]|lm_head|embed_tokens(_per_layer)?|(input|expert)_gate"
+    r"|router\.proj)(\.|$)"
 )
 _PLAIN = (nn.Conv1d, nn.Dropout, nn.ModuleList, nn.SiLU)
 _ATTENTION_KERNELS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")

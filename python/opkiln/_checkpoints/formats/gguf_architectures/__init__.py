@@ -1,5 +1,7 @@
 """A class for each of GGUF's architectures. ``base.Architecture`` says what one may change."""
 
+from typing import Any
+
 from opkiln._checkpoints.formats.gguf_architectures import (
     gemma,
     lfm2,
@@ -30,5 +32,15 @@ _ALL: tuple[type[Architecture], ...] = (
 )
 ARCHITECTURES = {it.name: it for it in _ALL}
 # What a file of these architectures is if it has experts.
-WITH_EXPERTS: dict[str, type[Architecture]] = {"llama": mixtures.Mixtral}
-BY_MODEL_TYPE = {kind: it for it in (*_ALL, *WITH_EXPERTS.values()) for kind in it.model_types}
+WITH_EXPERTS: dict[str, type[Architecture]] = {
+    "gemma4": mixtures.Gemma4Moe,
+    "llama": mixtures.Mixtral,
+}
+_BY_MODEL_TYPE = {kind: it for it in (mixtures.Mixtral, *_ALL) for kind in it.model_types}
+
+
+def architecture_of(config: Any) -> type[Architecture] | None:
+    """That of transformers' config, if llama.cpp's converter gives it one of these."""
+    plain = _BY_MODEL_TYPE.get(config.model_type)
+    has_experts = plain is gemma.Gemma4 and config.enable_moe_block
+    return mixtures.Gemma4Moe if has_experts else plain

@@ -8,6 +8,7 @@ import torch
 
 from opkiln._checkpoints.contents import Layer
 from opkiln._checkpoints.formats.gguf_architectures.base import Architecture
+from opkiln._checkpoints.formats.gguf_architectures.gemma import Gemma4
 from opkiln._checkpoints.formats.gguf_architectures.llama import Granite
 from opkiln._checkpoints.formats.gguf_architectures.qwen3_5 import Qwen35
 from opkiln._checkpoints.formats.gguf_architectures.tensors import Tensor, as_matrix, computed
@@ -25,6 +26,7 @@ def expert_names(block: str = "mlp", router: str = "gate") -> dict[str, str]:
 class Mixture(Architecture):
     block_names: ClassVar = Architecture.block_names | expert_names()
     count_setting: ClassVar[str] = "num_local_experts"  # In transformers' config.
+    top_k_setting: ClassVar[str] = "num_experts_per_tok"
     # Its name for the width of an expert, where the file has a key for that.
     width_setting: ClassVar[str | None] = None
 
@@ -32,7 +34,7 @@ class Mixture(Architecture):
         self.experts = self.keys.get("expert_count", int)
         if not 0 < (used := self.keys.get("expert_used_count", int)) <= self.experts:
             raise self.keys.error(f"expert_used_count is {used}, of {self.experts} experts")
-        own = {self.count_setting: self.experts, "num_experts_per_tok": used}
+        own = {self.count_setting: self.experts, self.top_k_setting: used}
         if self.width_setting is not None:
             own[self.width_setting] = self.keys.get("expert_feed_forward_length", int)
         return super().read_config() | own
@@ -47,7 +49,7 @@ class Mixture(Architecture):
     @classmethod
     def keys_for(cls, config: Any) -> dict[str, Any]:
         own = {"expert_count": getattr(config, cls.count_setting)}
-        own["expert_used_count"] = config.num_experts_per_tok
+        own["expert_used_count"] = getattr(config, cls.top_k_setting)
         if cls.width_setting is not None:
             own["expert_feed_forward_length"] = getattr(config, cls.width_setting)
         return super().keys_for(config) | own
@@ -116,6 +118,28 @@ class GraniteMoe(Mixture, Granite):
     name = "granitemoe"
     model_types = ("granitemoe",)
     block_names: ClassVar = Architecture.block_names | expert_names("block_sparse_moe", "router")
+
+
+class Gemma4Moe(Mixture, Gemma4):
+    count_setting = "num_experts"
+    top_k_setting = "top_k_experts"
+    width_setting = "moe_intermediate_size"
+    block_names: ClassVar = {
+        **Gemma4.block_names,
+        **{name: own.removeprefix("mlp.") for name, own in expert_names().items()},
+        "ffn_gate_inp": "router.proj",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        **{f"post_ffw_norm_{it}": f"post_feedforward_layernorm_{it}" for it in (1, 2)},
+    }
+
+    def read_config(self) -> dict[str, Any]:
+        return super().read_config() | {"enable_moe_block": True}
+
+    @classmethod
+    def shapes_for(cls, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        return super(Mixture, cls).shapes_for(shapes)  # The converter leaves gate and up as one.
 
 
 class GptOss(Mixture):
