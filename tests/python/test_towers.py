@@ -110,3 +110,13 @@ def test_fuse_serves_text(kind):
     model = with_tower(kind)
     expected = model.generate(TOKENS, max_new_tokens=6, do_sample=False)
     assert torch.equal(opkiln.fuse_(model).generate(TOKENS, max_new_tokens=6), expected)
+
+
+def test_gemma_4_s_experts_are_fused_beside_a_tower(tmp_path, monkeypatch):
+    experts = {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    monkeypatch.setitem(OWN, "gemma4", GEMMA4 | EXPERTS | experts)
+    (model := with_tower("gemma4")).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="runs as its text model"):
+        opened = opkiln.LanguageModel(tmp_path, activations="float", bits=8)
+    assert opened.why_not_fused is None
+    assert relative_error(opened.logits(TOKENS[0]), model(input_ids=TOKENS).logits[0]) < 0.05
