@@ -6,16 +6,29 @@ from expert_support import MIXTURES, clearly_routed_tokens, tiny_mixture
 from model_support import decoder_of, with_twin, worst_error
 
 import opkiln
-from support import needs_executorch, run_runner
+from opkiln._models.families import spec_of
+from opkiln._models.paged import fuse
+from support import needs_cuda, needs_executorch, run_runner
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_logits_match_transformers_through_prefill_and_decode(kind, device):
     model, twin = with_twin(tiny_mixture(kind))
-    decoder = decoder_of(model.to(device), context=334)
-    assert decoder.why_not_fused is None
+    decoder = fuse(spec_of(model.to(device)), 334)
     tokens = clearly_routed_tokens(twin, 334)
     assert worst_error(decoder, twin, tokens=tokens) < 3e-3  # The cache is float16.
+
+
+@needs_cuda
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_a_language_model_on_cuda_is_fused_in_bfloat16(kind):
+    model, twin = with_twin(tiny_mixture(kind))
+    language_model = opkiln.LanguageModel(model, device="cuda", context=128)
+    assert language_model.why_not_fused is None
+    tokens = torch.randint(203, (100,))
+    found, expected = language_model.logits(tokens).cpu(), twin(tokens[None]).logits[0]
+    # The median, since bfloat16 gives some tokens another expert.
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.05
 
 
 @needs_executorch

@@ -70,7 +70,9 @@ class Experts:
             assert torch.equal(found, self.call(op, given, chosen, *own))
             errors = (found - expected).flatten(1).norm(dim=1)
             errors /= expected.flatten(1).norm(dim=1).clamp(min=1e-9)
-            assert errors.max() < (most or 2 * ROUNDING[dtype]), (op, tokens, dtype, gate)
+            # A large up magnifies the rounding of a gate near zero.
+            slack = 4 if op == ops._expert_linear_gate else 2
+            assert errors.max() < (most or slack * ROUNDING[dtype]), (op, tokens, dtype, gate)
 
 
 def routing(tokens, top_k, count):

@@ -1,7 +1,6 @@
 // The experts' products. A few pairs are streamed. More are sorted by expert, and each expert's
 // are a segment for linear's own kernels, which then read its weight once.
 #include <cinttypes>
-#include <cstdlib>
 
 #include "ops/experts/experts.cuh"
 #include "quant/cuda/matmul.cuh"

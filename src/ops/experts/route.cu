@@ -246,7 +246,7 @@ Status launch_route(const Queue& queue, Router router) {
   const int64_t blocks = ceil_div(router.tokens, Logits::kTokens) * router.tiles;
   OPKILN_REQUIRE(blocks <= INT32_MAX, "x and weight are too large for one launch");
   Launch shape{static_cast<unsigned>(blocks), kThreads};
-  if (router.tiles == 1 || (router.tiles <= kMostClusterBlocks && !std::getenv("X_NO_CLUSTER") &&
+  if (router.tiles == 1 || (router.tiles <= kMostClusterBlocks &&
                             queue.features.resident_clusters[0][router.tiles - 1] > 0)) {
     shape.cluster = router.tiles;
     return queue.launch(shape, route_kernel<Logits>, router);

@@ -3,7 +3,7 @@
 // A block writes 16 columns of one row of y. Those come from one or more parts, each a row tile of
 // one expert: a gate's and its up's, or one for each of the token's experts. Each part has a few
 // warps, which take turns at its chunks as in decode.cuh.
-#include <cstdlib>
+#include <algorithm>
 
 #include "ops/experts/experts.cuh"
 #include "quant/cuda/decode.cuh"
@@ -18,11 +18,6 @@ using quant::kTileRows;
 
 constexpr int kMostWarps = 32;
 
-int knob(const char* name, int otherwise) {  // TUNING
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : otherwise;
-}
-
 int parts_of(const Epilogue& epilogue) {
   if (epilogue.kind == Epilogue::kMix) return static_cast<int>(epilogue.top_k);
   return epilogue.kind == Epilogue::kStore ? 1 : 2;
@@ -32,7 +27,7 @@ int parts_of(const Epilogue& epilogue) {
 template <class Source, class Sums>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize)
     stream_kernel(const Source source, const Pairs pairs, const PairInputs inputs,
-                  const Epilogue end, int prefetched, int flags) {
+                  const Epilogue end, int prefetched) {
   __shared__ float2 warp_sums[kMostWarps][kRowPairs];
   const int lane = threadIdx.x;
   const int part = threadIdx.z;
@@ -42,16 +37,15 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   if (end.kind == Epilogue::kGate) tile += part * gridDim.x;
   if (end.kind == Epilogue::kClampedGate) tile = 2 * tile + part;
   const auto prefetch_part = [&](int expert) {
-    if (threadIdx.y != 0 || expert < 0 || prefetched == 0) return;
+    if (threadIdx.y != 0 || expert < 0) return;
     source.prefetch_start(expert * (pairs.rows / kTileRows) + tile, prefetched, lane);
   };
   // The routing is most likely older than the product ahead, so these weights can arrive while that
   // one runs. If it is stale, only a prefetch is wasted.
-  const bool guesses = mixes && (flags & 1);
-  if (guesses) prefetch_part(pairs.checked(__ldcv(pairs.experts + pair)));
-  await_earlier_kernels(!(flags & 2));
+  if (mixes) prefetch_part(pairs.checked(__ldcv(pairs.experts + pair)));
+  await_earlier_kernels();
   const int expert = pairs.expert_of(pair);
-  if (!guesses) prefetch_part(expert);
+  if (!mixes) prefetch_part(expert);
 
   const int row = pair / inputs.pairs_per_row;
   const float share = mixes ? end.shares[pair] : 1;
@@ -85,7 +79,6 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
     const typename Source::Codes codes[1] = {source.load(at.row_tiles[0], at.column_tile, at.g)};
     sums.add(source, codes, at, x, 0);
   }
-  admit_next_kernel();
   sums.template unload<Source>(at.t, [&](int token, int /*row_tile*/, float2 two) {
     if (token != 0) return;
     warp_sums[part * blockDim.y + threadIdx.y][at.g] =
@@ -118,7 +111,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
 
 bool can_stream(const Pairs& pairs, const Epilogue& epilogue) {
   constexpr int kMostPairs = 64;
-  return pairs.count <= knob("X_PAIRS", std::clamp(pairs.expert_count / 2, 8, kMostPairs)) &&
+  return pairs.count <= std::clamp(pairs.expert_count / 2, 8, kMostPairs) &&
          epilogue.columns % kTileRows == 0 && parts_of(epilogue) <= kMostWarps;
 }
 
@@ -129,11 +122,9 @@ Status stream_pairs(const Queue& queue, const quant::PackedWeight& weight, const
   const int64_t room = kMostWarps * queue.features.gpu.multiprocessors / (blocks.x * blocks.y);
   const int64_t chunks = ceil_div(weight.column_tiles, kChunkTiles);
   const int64_t most = std::clamp<int64_t>(room, 4, kMostWarps) / parts;
-  const bool mixes = epilogue.kind == Epilogue::kMix;
-  const int warps = knob(mixes ? "X_DOWN" : "X_UP",
-                         ceil_div(chunks, ceil_div(chunks, std::max<int64_t>(most, 1))));
+  const int64_t warps = ceil_div(chunks, ceil_div(chunks, std::max<int64_t>(most, 1)));
   const Launch shape{blocks, dim3(kWarpSize, warps, parts)};
-  const int prefetched = std::min(knob("X_PREFETCH", 64), weight.column_tiles);
+  const int prefetched = std::min(16, weight.column_tiles);
   const auto launch = [&](const auto& source) {
     using Source = std::decay_t<decltype(source)>;
     auto* kernel = visit_half(inputs.x.dtype, [](auto zero) {
@@ -142,8 +133,7 @@ Status stream_pairs(const Queue& queue, const quant::PackedWeight& weight, const
     if constexpr (!Source::kIsSymmetric) {
       if (inputs.x.dtype == DType::kFloat32) kernel = stream_kernel<Source, FloatSums<1>>;
     }
-    return queue.launch(shape, kernel, source, pairs, inputs, epilogue, prefetched,
-                        knob("X_FLAGS", 1));
+    return queue.launch(shape, kernel, source, pairs, inputs, epilogue, prefetched);
   };
   if (weight.bits == 4 && GroupForm(weight).is_symmetric && inputs.x.dtype != DType::kFloat32) {
     return launch(PackedSource<4, true>(weight));
