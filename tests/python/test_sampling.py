@@ -1,6 +1,7 @@
 """The sampler against transformers' logits processors."""
 
 import dataclasses
+import random
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from transformers import GenerationConfig
 
 from opkiln._text.penalties import Penalties
 from opkiln._text.sampling import Sampler, Sampling, pick_tokens
+from support import needs_cuda
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -20,7 +22,7 @@ WARPERS = {
 
 
 def pick(sampler, logits):
-    ((token, draws),) = pick_tokens([sampler], logits[None])
+    ((token, draws),) = pick_tokens([sampler], logits[None]).tolist()
     sampler.accept(token, draws)
     return token
 
@@ -114,7 +116,7 @@ def test_each_row_of_a_batch_gets_the_token_that_it_would_alone():
         Sampler(sampling, Penalties(1 + row % 2, suppress_tokens=banned[row]), history)
         for row, sampling in enumerate(samplings)
     ]
-    found = pick_tokens(samplers, logits)
+    found = pick_tokens(samplers, logits).tolist()
     assert found[2][0] == -1
     for row in (0, 1, 3, 4):
         settings = dataclasses.astuple(samplings[row])
@@ -123,15 +125,60 @@ def test_each_row_of_a_batch_gets_the_token_that_it_would_alone():
         assert found[row] == torch.ops.opkiln._sample(logits[row], *settings, **more).tolist()
 
 
+def random_sampler(chance, vocabulary):
+    sampling = Sampling(
+        chance.choice([0, 1e-320, 0.05, 0.7, 1, 1, 3, 1e300]),
+        chance.choice([1, 1, 0.95, 0.5, 1e-3]),
+        chance.choice([0, 0, 1, 40, 1000, 5000, 2**31 - 1]),
+        chance.choice([0, 0, 0.01, 1]),
+        chance.getrandbits(32),
+    )
+    common = chance.choices(range(vocabulary), k=chance.choice([3, 50]))
+    penalties = Penalties(
+        *(chance.choice(it) for it in ([1, 1.3], [0, 0.3], [0, -0.1, 0.07], [0, 1, 3])),
+        suppress_tokens=tuple(common[: chance.randrange(3)]),
+    )
+    prompt = chance.choices(common, k=chance.choice([1, 2000]))
+    sampler = Sampler(sampling, chance.choice([penalties, Penalties()]), prompt)
+    draws = chance.choice([0, 113, 311, 312, chance.randrange(5000)])
+    for token in chance.choices(common, k=chance.choice([0, 30])):
+        sampler.accept(token, draws)
+    return sampler
+
+
+@needs_cuda
+@pytest.mark.parametrize("vocabulary", [1, 63, 203, 4097, 50257, 262144])
+def test_cuda_picks_the_tokens_that_the_cpu_picks(vocabulary):
+    chance = random.Random(vocabulary)
+    for scale in (0, 0.3, 2, 8):
+        logits = torch.randn(64, vocabulary) * scale
+        logits[::2] = logits[::2].bfloat16()  # These have ties.
+        logits[::5].masked_fill_(torch.rand(vocabulary) < 0.9, -torch.inf)
+        logits[7, -1], logits[8, 0] = torch.nan, torch.inf
+        samplers = [random_sampler(chance, vocabulary) for _ in logits]
+        expected = pick_tokens(samplers, logits).tolist()
+        assert pick_tokens(samplers, logits.cuda()).tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("column", "value", "message"),
     [(0, -1, "temperature"), (7, 0.5, "whole number"), (11, 3, "fewer"), (12, 2, "suppressed")],
 )
-def test_bad_settings_of_a_row_are_refused(column, value, message):
-    settings = torch.tensor([[1, 1, 0, 1] + [0] * 9] * 2, dtype=torch.float64)
+def test_bad_settings_of_a_row_are_refused(column, value, message, device):
+    settings = torch.tensor([[0, 1, 0, 1] + [0] * 9] * 2, dtype=torch.float64)
     settings[1, column] = value
+    given = [it.to(device) for it in (torch.eye(2, 9), settings, torch.tensor([1, 9]))]
+    if device == "cuda":
+        assert torch.ops.opkiln._sample_rows(*given)[:, 0].tolist() == [0, -1]
+        return
     with pytest.raises(RuntimeError, match=message):
-        torch.ops.opkiln._sample_rows(torch.randn(2, 9), settings, torch.tensor([1, 9]))
+        torch.ops.opkiln._sample_rows(*given)
+
+
+def test_picked_tokens_fill_their_places(device):
+    tokens = torch.tensor([-2, 5, -1, -3, -4, 0], device=device)
+    torch.ops.opkiln._fill_tokens(tokens, torch.tensor([[7, 1], [8, 2], [-1, 3]], device=device))
+    assert tokens.tolist() == [8, 5, 7, 0, 0, 0]
 
 
 @pytest.mark.parametrize("temperature", [1e-320, 1e300])

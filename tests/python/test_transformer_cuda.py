@@ -74,12 +74,22 @@ def test_glue(dtype):
     x, other = torch.randn(70, 33).to(dtype), torch.randn(70, 5).to(dtype)
     for op, arguments in [
         (ops._take_rows, (x, torch.tensor([[69, 0], [3, 3]]))),
+        (ops._take_columns, (x, 4, 21)),
         (ops._concatenate, (x, other)),
         (ops._add, (x, x.flip(0))),
         (ops._scale, (x, 1.7, torch.float32)),
     ]:
         assert torch.equal(op(*on_gpu(arguments)).cpu(), op(*arguments))
     assert not ops._take_rows(*on_gpu((x, torch.tensor([-1, 70])))).any()
+
+
+@pytest.mark.parametrize("position", [[9], [0]])
+def test_take_runs(position):
+    arguments = [torch.arange(300) + 3, torch.tensor(position), torch.randperm(300)]
+    found, expected = ops._take_runs(*on_gpu(arguments)), ops._take_runs(*arguments)
+    assert [it.tolist() for it in found] == [it.tolist() for it in expected]
+    arguments[2] = torch.tensor([-1, 300])
+    assert ops._take_runs(*on_gpu(arguments))[1].tolist() == [[-1, 0, 1]] * 2
 
 
 def test_rotary_angles():

@@ -288,6 +288,7 @@ CASES: dict[str, list[Case]] = {
     "_split_gates": [{"W": 160, "heads": 3, "head_size": 16}],
     "_sample": [{"V": 300, "temperature": 0.8, "top_p": 0.9, "top_k": 40}],
     "_sample_rows": [{"B": 5, "V": 300, "settings": _sampling_settings}],
+    "_fill_tokens": [{"T": 9, "B": 5, "tokens": _integers(-7, 9, torch.int64)}],
     "_take_rows": [{"N": 9, "D": 70, "indices": _integers(0, 9, torch.int64)}],
     "_take_runs": [{"position": _ATTENTION["position"]}],
     "_rotary_angles": [{"position": _ATTENTION["position"]}],

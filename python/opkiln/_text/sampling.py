@@ -5,6 +5,7 @@ import dataclasses
 import math
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,7 +66,6 @@ class Sampler:
         )
         self._draws = 0
         self._penalties = None if penalties == Penalties() else penalties
-        self.is_greedy = sampling.temperature == 0 and self._penalties is None
         self._history = array.array("q", prompt if self._penalties else ())
         self._prompt_length = len(prompt)
         self._stop_tokens = stop_tokens
@@ -94,24 +94,32 @@ class Sampler:
         return (*self._settings, self._draws, length, len(suppressed))
 
 
-def pick_tokens(samplers: Sequence[Sampler], logits: torch.Tensor) -> list[list[int]]:
+class Choices:
+    """A token and a count of draws for each row. A GPU may still be picking them."""
+
+    def __init__(self, on_device: torch.Tensor) -> None:
+        self.on_device = self._on_host = on_device
+        self._copied: Any = None
+        if on_device.is_cuda:
+            self._on_host = on_device.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(on_device.device).record_event()
+
+    def tolist(self) -> list[list[int]]:
+        """Waits for them, and for nothing that was launched after them."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._on_host.tolist()
+
+
+def pick_tokens(samplers: Sequence[Sampler], logits: torch.Tensor) -> Choices:
     """A choice from each row of float32 ``logits``, for ``accept``. It changes no sampler."""
-    if logits.is_cuda and all(sampler.is_greedy for sampler in samplers):
-        return _likeliest(logits)
-    if not logits.is_cpu:
-        # From a GPU, a copy into pinned memory is several times quicker.
-        logits = torch.empty_like(logits, device="cpu", pin_memory=logits.is_cuda).copy_(logits)
+    if not (logits.is_cpu or logits.is_cuda):
+        logits = logits.cpu()
     tokens = array.array("q")
-    settings = torch.from_numpy(np.array([sampler.row(tokens) for sampler in samplers]))
-    more = torch.frombuffer(tokens, dtype=torch.int64) if tokens else None
-    return call(_sample_rows, logits, settings, more).tolist()
-
-
-def _likeliest(logits: torch.Tensor) -> list[list[int]]:
-    """The op's own choices, with one small copy from the GPU."""
-    count = len(logits)
-    best = torch.empty(2, count, dtype=torch.int64, device=logits.device)
-    torch.max(logits, 1, out=(best[0].view(torch.float32)[:count], best[1]))
-    scores, tokens = best.cpu().numpy()
-    pairs = zip(scores.view("float32").tolist(), tokens.tolist(), strict=False)
-    return [[token if math.isfinite(score) else -1, 0] for score, token in pairs]
+    rows = np.array([sampler.row(tokens) for sampler in samplers])
+    # A copy from unpinned memory has read it when it returns.
+    settings = torch.from_numpy(rows).to(logits.device, non_blocking=True)
+    more = None
+    if tokens:
+        more = torch.frombuffer(tokens, dtype=torch.int64).to(logits.device, non_blocking=True)
+    return Choices(call(_sample_rows, logits, settings, more))

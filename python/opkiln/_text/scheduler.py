@@ -220,7 +220,7 @@ class Scheduler:
                 samplers.append(job.sampler)
                 rows.append(end - 1)
         if drawing:
-            choices = pick_tokens(samplers, logits if len(rows) == end else logits[rows])
+            choices = pick_tokens(samplers, logits if len(rows) == end else logits[rows]).tolist()
             seconds = time.perf_counter() - start
             for job, (token, draws) in zip(drawing, choices, strict=True):
                 self._give(job, job.accept, token, draws, seconds)

@@ -37,13 +37,6 @@ Status take_rows(const TakeRowsArgs& args, Context& context) {
   return Status::success();
 }
 
-struct TakeColumnsArgs {
-  TensorView x;
-  int64_t first = 0;
-  int64_t count = 0;
-  TensorView y;
-};
-
 Status check_take_columns(const TakeColumnsArgs& args, Context& /*context*/) {
   OPKILN_REQUIRE(args.first + args.count <= args.x.size(-1),
                  "first + count must be at most %" PRId64 ", got %" PRId64, args.x.size(-1),
@@ -87,19 +80,13 @@ Status scale(const ScaleArgs& args, Context& context) {
   return Status::success();
 }
 
-struct TakeRunsArgs {
-  TensorView tokens;
-  TensorView position;
-  TensorView rows;
-  TensorView kept;
-  TensorView runs;
-};
+Status check_take_runs(const TakeRunsArgs& args, Context& /*context*/) {
+  OPKILN_TRY(check_runs(args.position, args.tokens.size(0), INT64_MAX));
+  return check_indices("rows", args.rows, args.tokens.size(0));
+}
 
 Status take_runs(const TakeRunsArgs& args, Context& /*context*/) {
-  const int64_t count = args.tokens.size(0);
-  OPKILN_TRY(check_runs(args.position, count, INT64_MAX));
-  OPKILN_TRY(check_indices("rows", args.rows, count));
-  const Runs runs(args.position, count);
+  const Runs runs(args.position, args.tokens.size(0));
   for (int64_t at = 0; at < args.rows.size(0); ++at) {
     int64_t row = args.rows.as<int64_t>()[at];
     args.kept.as<int64_t>()[at] = args.tokens.as<int64_t>()[row];
@@ -138,9 +125,12 @@ OPKILN_OP(_take_runs, TakeRunsArgs) {
   op.doc("Makes a step of some of a step's tokens, each a run of its own.");
   op.input(&TakeRunsArgs::tokens, "tokens", "[T]", DType::kInt64, "The step's tokens.");
   op.input(&TakeRunsArgs::position, "position", "[...]", DType::kInt64, kRunsDoc);
-  op.input(&TakeRunsArgs::rows, "rows", "[N]", DType::kInt64, "Which to keep.");
+  op.input(
+      &TakeRunsArgs::rows, "rows", "[N]", DType::kInt64,
+      "Which to keep. One that no run holds is an error on the CPU. On a GPU it gets slot -1.");
   op.output(&TakeRunsArgs::kept, "kept", "[N]", DType::kInt64, "Those tokens.");
   op.output(&TakeRunsArgs::runs, "runs", "[N, 3]", DType::kInt64, "Their runs.");
+  op.check(check_take_runs);
   op.kernel(Device::kCpu, take_runs);
 }
 

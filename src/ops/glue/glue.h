@@ -11,6 +11,21 @@ struct TakeRowsArgs {
   TensorView rows;
 };
 
+struct TakeColumnsArgs {
+  TensorView x;
+  int64_t first = 0;
+  int64_t count = 0;
+  TensorView y;
+};
+
+struct TakeRunsArgs {
+  TensorView tokens;
+  TensorView position;
+  TensorView rows;
+  TensorView kept;
+  TensorView runs;
+};
+
 struct ConcatenateArgs {
   TensorView left;
   TensorView right;

@@ -1,10 +1,12 @@
 // Picks a token from scores. It uses the 16-byte vectors that every processor has, and not simd.h,
 // so that every sum has one order.
+#include "ops/sample/draw.h"
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <functional>
-#include <initializer_list>
+#include <iterator>
 #include <random>
 
 #include "ops/sample/sample.h"
@@ -12,11 +14,11 @@
 namespace opkiln::ops {
 namespace {
 
+using namespace draw;
+
 using Floats = float __attribute__((vector_size(16)));
 using Flags = int32_t __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
-constexpr int64_t kLanes = 4;
-constexpr int64_t kBlock = 64;
 
 int64_t blocks_of(int64_t count) { return (count + kBlock - 1) / kBlock; }
 
@@ -70,17 +72,16 @@ float find_top_k_floor(const float* scores, int64_t count, int64_t k, float* hea
   return heap[0];
 }
 
-// 2 to the power x, which is at most 0, as simd::exp2 computes it. It is 0 from -100 down, so no
-// product is subnormal.
+// `x` is at most 0.
 Floats power_of_two(Floats x) {
-  constexpr float kRounder = 0x1.8p23F + 127;
-  const Flags counts = x > -100.0F;
+  constexpr Exp2Series kSeries;
+  const Flags counts = x > kLeastExponent;
   const Floats bounded = kept_if(counts, x);
   const Floats rounded = bounded + kRounder;
   const Floats rest = bounded - (rounded - kRounder);
-  Floats series = Floats{} + 0.00132647274F;
-  for (const float term : {0.00967151297F, 0.0555073375F, 0.240222421F, 0.693146978F, 1.0F}) {
-    series = series * rest + term;
+  Floats series = Floats{} + kSeries.terms[0];
+  for (size_t at = 1; at < std::size(kSeries.terms); ++at) {
+    series = series * rest + kSeries.terms[at];
   }
   return kept_if(counts, series * bit_cast<Floats>(bit_cast<Bits>(rounded) << 23));
 }
@@ -92,12 +93,10 @@ class Uniforms {
     engine_.discard(2 * drawn);
   }
 
-  // 53 bits, taken by hand: the standard's distributions differ from library to library.
   double next() {
     ++drawn_;
-    const uint64_t high = engine_() >> 5;
-    const uint64_t low = engine_() >> 6;
-    return std::ldexp(static_cast<double>(high << 26 | low), -53);
+    const uint64_t first = engine_();
+    return uniform_of(first, engine_());
   }
 
   int64_t drawn() const { return drawn_; }
@@ -114,7 +113,7 @@ class Candidates {
   Candidates(const float* scores, int64_t count, float highest, float floor, double temperature,
              const SampleScratch& scratch)
       : weights_(scratch.weights), masses_(scratch.block_masses), blocks_(blocks_of(count)) {
-    const auto scale = static_cast<float>(std::clamp(M_LOG2E / temperature, 1e-30, 1e30));
+    const float scale = exponent_scale(temperature);
     float last[kBlock];
     std::fill_n(last, kBlock, -INFINITY);
     std::copy(scores + (blocks_ - 1) * kBlock, scores + count, last);
@@ -127,8 +126,9 @@ class Candidates {
         std::memcpy(weights_ + block * kBlock + at, &weight, sizeof(weight));
         sum += weight;
       }
-      mass_ += masses_[block] = sum_of(sum);
+      masses_[block] = sum_of(sum);
     }
+    add_masses();
   }
 
   double mass() const { return mass_; }
@@ -136,37 +136,33 @@ class Candidates {
 
   void keep_above(float bound) {
     bound_ = bound;
-    mass_ = 0;
     for (int64_t block = 0; block < blocks_; ++block) {
       Floats sum = {};
       for (int64_t at = 0; at < kBlock && masses_[block] > bound; at += kLanes) {
         const Floats weight = load(weights_ + block * kBlock + at);
         sum += kept_if(weight > bound, weight);
       }
-      mass_ += masses_[block] = sum_of(sum);
+      masses_[block] = sum_of(sum);
     }
+    add_masses();
   }
 
-  // Where rounding leaves some of the target over, the last candidate takes it.
-  int64_t draw(double uniform) const {
+  int64_t pick(double uniform) const {
     double target = uniform * mass_;
-    const int64_t block = find(masses_, blocks_, 0, target);
-    return block * kBlock + find(weights_ + block * kBlock, kBlock, bound_, target);
+    const int64_t span =
+        locate(target, 0, spans(), [&](int64_t at) { return mass_of_span(masses_, at, blocks_); });
+    const int64_t block = locate(target, span * kSpan, end_of_span(span, blocks_),
+                                 [&](int64_t at) { return masses_[at]; });
+    return locate(target, block * kBlock, (block + 1) * kBlock,
+                  [&](int64_t at) { return weights_[at] > bound_ ? weights_[at] : 0; });
   }
 
  private:
-  // Lays the sizes above `bound` end to end, and makes `target` relative to the one that it is in.
-  static int64_t find(const float* sizes, int64_t count, float bound, double& target) {
-    int64_t found = 0;
-    double before = 0;
-    for (int64_t at = 0; at < count; ++at) {
-      if (sizes[at] <= bound) continue;
-      found = at;
-      target -= before;
-      before = sizes[at];
-      if (target < before) break;
-    }
-    return found;
+  int64_t spans() const { return ceil_div(blocks_, kSpan); }
+
+  void add_masses() {
+    mass_ = 0;
+    for (int64_t span = 0; span < spans(); ++span) mass_ += mass_of_span(masses_, span, blocks_);
   }
 
   float* weights_;
@@ -180,7 +176,7 @@ class Candidates {
 // the nucleus's own distribution without a sort.
 int64_t draw_from_nucleus(Candidates& candidates, double limit, Uniforms& uniforms) {
   for (;;) {
-    const int64_t token = candidates.draw(uniforms.next());
+    const int64_t token = candidates.pick(uniforms.next());
     if (candidates.mass() <= limit) return token;
     candidates.keep_above(candidates.weight(token));
     if (candidates.mass() < limit) return token;

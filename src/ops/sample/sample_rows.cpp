@@ -1,4 +1,6 @@
 // _sample for each sequence of a batch, on all threads.
+#include "ops/sample/sample_rows.h"
+
 #include <algorithm>
 #include <cinttypes>
 #include <cmath>
@@ -8,31 +10,6 @@
 
 namespace opkiln::ops {
 namespace {
-
-struct SampleRowsArgs {
-  TensorView logits;
-  TensorView settings;
-  std::optional<TensorView> tokens;
-  TensorView choices;
-};
-
-// The columns of `settings`. The last seven are whole numbers.
-enum Column {
-  kTemperature,
-  kTopP,
-  kMinP,
-  kRepetitionPenalty,
-  kPresencePenalty,
-  kFrequencyPenalty,
-  kTopK,
-  kSeed,
-  kNoRepeatNgramSize,
-  kPromptLength,
-  kDraws,
-  kHistoryCount,
-  kSuppressedCount,
-  kColumns,
-};
 
 template <class T>
 TensorView part_of(const TensorView& tensor, int64_t first, int64_t count) {
@@ -105,6 +82,14 @@ Status sample_rows(const SampleRowsArgs& args, Context& context) {
   return Status::success();
 }
 
+Status fill_tokens(const FillTokensArgs& args, Context& /*context*/) {
+  for (int64_t at = 0; at < args.tokens.size(0); ++at) {
+    int64_t& token = args.tokens.as<int64_t>()[at];
+    token = filled_in(token, args.choices.as<int64_t>(), args.choices.size(0));
+  }
+  return Status::success();
+}
+
 }  // namespace
 
 OPKILN_OP(_sample_rows, SampleRowsArgs) {
@@ -120,8 +105,18 @@ OPKILN_OP(_sample_rows, SampleRowsArgs) {
            "Each row's history and then its suppressed tokens, end to end.")
       .defaults_to("None");
   op.output(&Args::choices, "choices", "[B, 2]", DType::kInt64,
-            "The token, or -1 where _sample refuses the logits, and the next call's draws.");
+            "The token and the next call's draws. The token is -1 where _sample refuses the "
+            "logits, and on a GPU also where it refuses the settings.");
   op.kernel(Device::kCpu, sample_rows);
+}
+
+OPKILN_OP(_fill_tokens, FillTokensArgs) {
+  using Args = FillTokensArgs;
+  op.doc("Gives a step the tokens that were picked for it, so that the host need not read them.");
+  op.mutated(&Args::tokens, "tokens", "[T]", DType::kInt64,
+             "Each -1 - row becomes that row's token, or 0 if it has none. The others stay.");
+  op.input(&Args::choices, "choices", "[B, 2]", DType::kInt64, "From _sample_rows.");
+  op.kernel(Device::kCpu, fill_tokens);
 }
 
 }  // namespace opkiln::ops
