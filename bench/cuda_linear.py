@@ -1,7 +1,8 @@
-"""Times linear layers on a GPU: opkiln beside dense, tinygemm and, if it is installed, GemLite.
+"""Times linear layers on a GPU: opkiln beside dense, tinygemm, Humming and GemLite.
 
 Each time is the median replay of a CUDA graph of calls, whose weights rotate through 500 MB.
 Engines take turns, and each result is checked first. Every combination of the options is run.
+Humming (humming-kernels on PyPI) and GemLite are left out unless they are installed.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import torch.nn.functional as F
 
 import opkiln
 from opkiln._bench.method import ROTATED_BYTES
+from opkiln._checkpoints.formats.fp4 import with_row_factors
 
 SHAPES = ["4096x4096", "14336x4096", "4096x14336", "28672x8192"]
 TOKENS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -28,6 +30,7 @@ ROUNDS = 5
 # Past this many tokens the arithmetic dominates, and a shorter rotation saves time.
 MEMORY_BOUND_TOKENS = 128
 FEWEST_CALLS = 24
+TABLES = {"mxfp4": "fp4", "nvfp4": "fp4", "iq4_nl": "iq4", "iq4_xs": "iq4", "nf4": "nf4"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +67,15 @@ class Layer:
 
 
 class Engine:
-    def __init__(self, weight: Any, size: int, multiply: Callable[..., torch.Tensor]) -> None:
+    def __init__(
+        self,
+        weight: Any,
+        size: int,
+        multiply: Callable[..., torch.Tensor],
+        dense: torch.Tensor | None = None,
+    ) -> None:
         self.size = size
+        self.dense = dense  # If it isn't the layer's.
         self.multiply = multiply
         self.weights = [copy.deepcopy(weight) for _ in range(-(-ROTATED_BYTES // size))]
 
@@ -84,6 +94,19 @@ def opkiln_linear(layer: Layer) -> Engine:
     offsets = None if layer.symmetric else layer.offsets.half()
     qw = opkiln.pack_weight(layer.codes, layer.scales.half(), offsets, layer.bits, layer.group_size)
     return Engine(qw, qw.nbytes, opkiln.linear)
+
+
+def table(name: str, layer: Layer) -> Engine:
+    """The layer's codes under a table of levels, with scales stored as that format has them."""
+    scales = layer.scales.float() if name == "nf4" else layer.scales.half()
+    qw = opkiln.pack_weight(layer.codes, scales, None, 4, layer.group_size, levels=TABLES[name])
+    if name in ("nvfp4", "iq4_xs"):
+        qw = with_row_factors(qw, torch.full((layer.n,), 2.0**-12, device="cuda"))
+    if name == "iq4_xs":
+        assert qw.super_scales is not None
+        steps = (qw.scales * 2**12).char()
+        qw = dataclasses.replace(qw, scales=steps, super_scales=qw.super_scales.half())
+    return Engine(qw, qw.nbytes, opkiln.linear, qw.dequantize())
 
 
 def int4mv(layer: Layer) -> Engine:
@@ -117,12 +140,33 @@ def gemlite(layer: Layer) -> Engine:
     return Engine(module, size, lambda x, w: w(x))
 
 
-ENGINES = {
+def humming(layer: Layer) -> Engine:
+    """With its default tuning."""
+    from humming import ops
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+
+    config = {"dtype": f"int{layer.bits}", "group_size": layer.group_size}
+    with torch.device("cuda"):
+        module = HummingLayer(layer.n, layer.k, config, torch_dtype=layer.dtype)
+    codes = ops.pack_weight(layer.codes, layer.bits)
+    module.load_from_tensors({"weight": codes, "weight_scale": layer.scales})
+    module.transform()
+    weight = (module.weight.data, module.weight_scale.data)
+    size = sum(part.nbytes for part in weight)
+    return Engine(
+        weight, size, lambda x, w: humming_forward(module.humming_config, x, *w, locks=module.locks)
+    )
+
+
+ENGINES: dict[str, Callable[[Layer], Engine]] = {
     "opkiln": opkiln_linear,
     "int4mv": int4mv,
     "dense": dense,
     "tinygemm": tinygemm,
     "gemlite": gemlite,
+    "humming": humming,
+    **{name: functools.partial(table, name) for name in TABLES},
 }
 
 
@@ -131,6 +175,11 @@ def supports(name: str, layer: Layer) -> bool:
         return layer.bits == 4 and layer.dtype == torch.bfloat16 and 32 <= layer.group_size <= 256
     if name == "gemlite":
         return layer.bits in (1, 2, 4, 8) and importlib.util.find_spec("gemlite") is not None
+    if name == "humming":
+        takes = layer.symmetric and layer.dtype != torch.float32
+        return takes and importlib.util.find_spec("humming") is not None
+    if name in TABLES:
+        return layer.bits == 4 and layer.symmetric
     return name != "int4mv" or layer.bits == 4
 
 
@@ -153,9 +202,9 @@ def bytes_per_microsecond() -> float:
 
 def measure(layer: Layer, engines: dict[str, Engine], tokens: int) -> dict[str, dict[str, float]]:
     x = torch.randn(tokens, layer.k, dtype=layer.dtype, device="cuda")
-    exact = x[-16:].float() @ layer.dense.T
     errors = {}
     for name, engine in engines.items():
+        exact = x[-16:].float() @ (layer.dense if engine.dense is None else engine.dense).T
         y = engine.multiply(x, engine.weights[0])[-16:]
         errors[name] = float((y - exact).norm() / exact.norm())
         if not errors[name] < 0.1:  # GemLite sums one token in 16 bits.
@@ -187,7 +236,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:1])
     forms = ["symmetric", "offsets"]
     parser.add_argument("--forms", nargs="+", choices=forms, default=forms[:1])
-    defaults = ["opkiln", "dense", "tinygemm", "gemlite"]
+    defaults = ["opkiln", "dense", "tinygemm", "humming", "gemlite"]
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=defaults)
     parser.add_argument("--json", type=Path, help="also write the rows here, for plot_cuda.py")
     options = parser.parse_args()

@@ -10,6 +10,7 @@ STYLES = {
     "dense": ("dense (cuBLAS)", "#444444", "--"),
     "tinygemm": ("tinygemm", "#e69f00", "-"),
     "gemlite": ("GemLite", "#009e73", "-"),
+    "humming": ("Humming", "#cc3311", "-"),
     "int4mv": ("opkiln int4mv", "#56b4e9", "-"),
     "opkiln": ("opkiln", "#0050b0", "-"),
 }

@@ -35,9 +35,6 @@ Status check_levels(const PackedWeightArgs& args) {
   if (!args.levels) return Status::success();
   OPKILN_REQUIRE(args.bits == 4, "levels are for codes of 4 bits, got %" PRId64, args.bits);
   OPKILN_REQUIRE(!args.zeros && !args.zero_point, "levels leave no place for zeros or zero_point");
-  OPKILN_REQUIRE(args.levels->device != Device::kCuda,
-                 "levels: CUDA has no kernel for a weight with a table of levels. Run it on the "
-                 "CPU, or quantize it without levels");
   if (args.levels->device != Device::kCpu) return Status::success();
   const float* levels = args.levels->as<float>();
   OPKILN_REQUIRE(std::all_of(levels, levels + kLevels, [](float it) { return std::isfinite(it); }),

@@ -235,13 +235,6 @@ TEST(Levels, ExtremeProductsDoNotSaturate) {
   }
 }
 
-TEST(Levels, CudaRefusesThem) {
-  quant::PackedWeightArgs args;
-  args.bits = 4;
-  args.levels.emplace().device = Device::kCuda;
-  EXPECT_CONTAINS(quant::check_levels(args).message(), "CUDA has no kernel");
-}
-
 TEST(ShrinkingTasks, CoverEachItemOnceAndInOrder) {
   Random random(3);
   for (int trial = 0; trial < 2000; ++trial) {

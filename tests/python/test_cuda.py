@@ -42,6 +42,10 @@ def stored_weight(n, k, bits=4, group_size=128, form="symmetric"):
         steps = torch.randint(-128, 128, (2, *shape), dtype=torch.int8)
         fields["scales"], fields["offsets"] = steps.unbind()
         fields["super_scales"] = floats(row_tiles, -(-k // 256), 2, 16) / 16
+    elif form == "levels":
+        fields["levels"] = 4 * torch.randn(16)
+    elif form == "float_super":  # As NVFP4 has.
+        fields["super_scales"] = torch.randn(row_tiles, -(-k // 256), 1, 16)
     elif form == "permuted":
         fields["permutation"] = torch.randperm(k, dtype=torch.int32)
     codes = torch.randint(-(2**31), 2**31, (row_tiles, -(-k // 32), bits, 16), dtype=torch.int32)
@@ -63,14 +67,12 @@ def check_both_directions(qw, dense, m, dtype, note=None):
         assert errors.max() < ROUNDING[dtype], (note, m, dtype)
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("bits", range(1, 9))
-def test_every_kernel_takes_every_form(bits, form):
+def check_every_kernel(bits, form, **fields):
     draw = random.Random(f"{bits} {form}")
-    groups = [16, 32, 128, 256] if form == "super" else [16, 32, 64, 96, 128, 384, 4096]
+    groups = [16, 32, 128, 256] if "super" in form else [16, 32, 64, 96, 128, 384, 4096]
     for m in TOKENS:
         n, k = draw.choice([130, 264, 517]), draw.choice([160, 1000, 2304])
-        qw = stored_weight(n, k, bits, draw.choice(groups), form)
+        qw = dataclasses.replace(stored_weight(n, k, bits, draw.choice(groups), form), **fields)
         dense = qw.dequantize().cuda()
         qw = qw.to("cuda")
         assert torch.equal(qw.dequantize(), dense), qw
@@ -78,12 +80,44 @@ def test_every_kernel_takes_every_form(bits, form):
             check_both_directions(qw, dense.double(), m, dtype, qw)
 
 
-@pytest.mark.parametrize("form", ["symmetric", "offsets"])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_every_kernel_takes_every_form(bits, form):
+    check_every_kernel(bits, form)
+
+
+@pytest.mark.parametrize("form", [*(it for it in FORMS if "zero" not in it), "float_super"])
+def test_every_kernel_takes_levels(form):
+    check_every_kernel(4, form, levels=4 * torch.randn(16))
+
+
+@pytest.mark.parametrize("unit", [2.0**-30, 1, 2.0**22])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_each_code_gets_its_own_level_of_any_size(dtype, unit):
+    levels = torch.randperm(255)[:16].sub(127) * unit
+    codes = torch.randint(16, (48, 128), dtype=torch.uint8)
+    qw = opkiln.pack_weight(codes, torch.full((48, 4), 1 / unit), levels=levels).to("cuda")
+    for m in (1, 8, 16, 64, 128):
+        y = opkiln.linear(torch.eye(m, 128, dtype=dtype, device="cuda"), qw)
+        assert torch.equal(y.float(), qw.dequantize().T[:m])
+
+
+@pytest.mark.parametrize(
+    ("bits", "form"),
+    [
+        (2, "symmetric"),
+        (3, "symmetric"),
+        (3, "offsets"),
+        (4, "symmetric"),
+        (4, "offsets"),
+        (4, "levels"),
+    ],
+)
 @pytest.mark.parametrize(
     ("n", "k", "group_size"), [(4096, 4096, 128), (14336, 1024, 32), (1024, 14336, 128)]
 )
-def test_layers_of_real_models(n, k, group_size, form):
-    qw = stored_weight(n, k, 4, group_size, form).to("cuda")
+def test_layers_of_real_models(n, k, group_size, bits, form):
+    qw = stored_weight(n, k, bits, group_size, form).to("cuda")
     dense = qw.dequantize().double()
     for m in [*TOKENS, 1100]:
         for dtype in HALVES:

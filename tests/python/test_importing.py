@@ -66,9 +66,7 @@ def test_values_and_logits_are_those_of_the_formats_own_package(name, device, tm
     model = opkiln.load_model(folder)
     assert stored_bytes(model) <= 1.2 * (folder / "model.safetensors").stat().st_size
     opkiln.save_model(model, tmp_path)
-    model = opkiln.load_model(tmp_path, dtype=torch.float32)
-    if device == "cpu" or all(weight.levels is None for weight in weights_of(model).values()):
-        model.to(device)
+    model = opkiln.load_model(tmp_path, dtype=torch.float32).to(device)
     assert_matches_record(model, folder.with_suffix(".expected"))
 
 

@@ -1,20 +1,18 @@
 """Weights with a table of 16 levels, from one matrix to a whole model."""
 
 import copy
-import dataclasses
 import json
 import shutil
 
 import pytest
 import torch
 import transformers
-from checkpoint_support import DATA, TOKENS, edit_tensors, logits, tiny_model, weights_of
+from checkpoint_support import TOKENS, edit_tensors, logits, tiny_model, weights_of
 from expert_support import tiny_mixture
 
 import opkiln
 from opkiln._checkpoints.formats import fp4
 from opkiln._cli import main
-from opkiln._quant import layers
 from opkiln._quant.levels import TABLES
 from opkiln._quant.weight import join_rows
 from support import needs_executorch, relative_error
@@ -181,14 +179,14 @@ def test_a_lora_adapter_trains_and_merges(mixed):
 
 
 @pytest.mark.parametrize(("levels", "group_size"), [("nf4", 32), ("fp4", 16), (UNORDERED, 128)])
-def test_calibration_rounds_to_the_table(levels, group_size):
-    x = torch.randn(512, 12) @ torch.randn(12, 128) + 0.1 * torch.randn(512, 128)
-    layer = torch.nn.Linear(128, 48, bias=False)
+def test_calibration_rounds_to_the_table(levels, group_size, device):
+    x = (torch.randn(512, 12) @ torch.randn(12, 128) + 0.1 * torch.randn(512, 128)).to(device)
+    layer = torch.nn.Linear(128, 48, bias=False, device=device)
     errors = []
     for calibration in (None, x[:384]):
         own = copy.deepcopy(layer)
         opkiln.quantize_(own, 4, group_size, "float", levels=levels, calibration=calibration)
-        assert torch.equal(own.weight.levels, table_of(levels))
+        assert torch.equal(own.weight.levels.cpu(), table_of(levels))
         errors.append(relative_error(own(x[384:]), layer(x[384:])))
     assert errors[1] < 0.5 * errors[0]
 
@@ -204,19 +202,3 @@ def test_the_command_and_the_config_of_transformers(tmp_path):
     assert theirs.model.layers[0].mlp.up_proj.weight.levels[7] == 6
     for name, weight in weights_of(opkiln.load_model(tmp_path / "small")).items():
         assert weight._equals(weights_of(theirs)[name])
-
-
-def test_a_device_without_tables_gets_the_same_values_at_8_bits(monkeypatch):
-    model = opkiln.load_model(DATA / "checkpoints" / "compressed_tensors_fp4")
-    iq4, nf4 = (opkiln.quantize_weight(torch.randn(20, 70), levels=it) for it in ("iq4", "nf4"))
-    steps = torch.randint(-32, 32, iq4.scales.shape, dtype=torch.int8)
-    iq4_xs = dataclasses.replace(iq4, scales=steps, super_scales=torch.rand(2, 1, 1, 16).half())
-    model.others = torch.nn.ModuleList(map(opkiln.QuantizedLinear, (iq4, iq4_xs, nf4)))
-    before = weights_of(model)
-    monkeypatch.setattr(layers, "_DEVICES_WITHOUT_LEVELS", ("cpu",))
-    with pytest.warns(UserWarning, match="become 8 bits"):
-        after = weights_of(model.to("cpu"))
-    assert after.pop("others.2").levels is not None
-    for name, weight in after.items():
-        assert weight.levels is None
-        assert torch.equal(weight.dequantize(), before[name].dequantize())

@@ -1,7 +1,6 @@
 """Modules that hold a packed weight."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,13 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from opkiln._base import checks
 from opkiln._ops import ops
 from opkiln._ops.calls import call
-from opkiln._quant.requantize import quantize_merged, without_levels
+from opkiln._quant.requantize import quantize_merged
 from opkiln._quant.view import READ_ONLY, WeightView, as_packed, caller, view_of
 from opkiln._quant.weight import FORMAT_FIELDS, LAYOUT_VERSION, TENSOR_FIELDS, PackedWeight
 
 _linear = ops.linear.default
 _embedding = ops.embedding.default
-_DEVICES_WITHOUT_LEVELS = ("cuda",)
 
 
 class WeightStore(nn.Module):
@@ -82,20 +80,8 @@ class WeightStore(nn.Module):
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 
-        if (levels := self._buffers["levels"]) is not None and not levels.is_meta:
-            self._suit(fn(levels.new_empty(0)).device)
         # Casting a model must not round its scales a second time.
         return super()._apply(keep_dtype, recurse)
-
-    def _suit(self, device: torch.device) -> None:
-        """A table that has no exact form without levels stays, and the ops there refuse it."""
-        if device.type in _DEVICES_WITHOUT_LEVELS and (plain := without_levels(self.weight())):
-            warnings.warn(
-                f"{device.type} has no kernels for tables of levels, so such weights become 8 "
-                "bits: the same values, in twice the memory",
-                stacklevel=1,
-            )
-            self._fill(plain)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

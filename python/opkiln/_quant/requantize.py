@@ -12,7 +12,6 @@ from opkiln._quant.weight import (
     TILE_COLUMNS,
     TILE_ROWS,
     PackedWeight,
-    fits_exactly,
     join_rows,
     pack_weight,
     quantize_weight,
@@ -40,30 +39,6 @@ def quantize_merged(read: Callable[[slice], torch.Tensor], shape: Sequence[int])
         return pack_weight(codes.byte().flatten(1)[:, : shape[1]], scales, None, 8, TILE_COLUMNS)
 
     return join_rows([pack(rows) for rows in row_blocks(*shape)])
-
-
-def without_levels(weight: PackedWeight) -> PackedWeight | None:
-    """The same values as plain codes of 8 bits, if the levels are small whole numbers or halves."""
-    if weight.levels is None:
-        return weight
-    unit = 1.0 if weight.levels.frac().eq(0).all() else 0.5
-    codes = weight.levels / unit + 128
-    if not codes.equal(codes.round().clamp(0, 255)):
-        return None
-    # Eight bits are two planes in the order of four, so each byte of a tile is only looked up.
-    pairs = weight.codes.view(torch.uint8).int()
-    planes = [
-        (nibbles[:, None] << 4 | nibbles).flatten()[pairs].view(torch.int32)
-        for nibbles in (codes.byte() & 15, codes.byte() >> 4)
-    ]
-    plain = dataclasses.replace(weight, codes=torch.cat(planes, dim=2), bits=8, levels=None)
-    if unit == 1 and (plain.super_scales is None or plain.scales.dtype == torch.int8):
-        return plain
-    plain = plain._without_super_scales()
-    scales = plain.scales.float() * unit
-    return dataclasses.replace(
-        plain, scales=scales.half() if fits_exactly(scales, torch.float16) else scales
-    )
 
 
 def quantize_resized(old: PackedWeight, values: torch.Tensor) -> PackedWeight:

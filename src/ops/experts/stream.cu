@@ -8,7 +8,6 @@
 #include "ops/experts/experts.cuh"
 #include "quant/cuda/decode.cuh"
 #include "quant/cuda/packed_source.cuh"
-#include "quant/visit_bits.h"
 
 namespace opkiln::ops::gpu {
 namespace {
@@ -135,12 +134,7 @@ Status stream_pairs(const Queue& queue, const quant::PackedWeight& weight, const
     }
     return queue.launch(shape, kernel, source, pairs, inputs, epilogue, prefetched);
   };
-  if (weight.bits == 4 && GroupForm(weight).is_symmetric && inputs.x.dtype != DType::kFloat32) {
-    return launch(PackedSource<4, true>(weight));
-  }
-  return quant::visit_bits(weight.bits, [&](auto bits) {
-    return launch(PackedSource<decltype(bits)::value, false>(weight));
-  });
+  return visit_source(weight, inputs.x.dtype, launch);
 }
 
 }  // namespace opkiln::ops::gpu

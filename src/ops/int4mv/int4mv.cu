@@ -21,6 +21,7 @@ struct PlainRows {
   };
 
   static constexpr bool kIsSymmetric = false;
+  static constexpr bool kHasLevels = false;
   static constexpr bool kIsLight = false;
   static constexpr bool kPairsAreApart = true;
 

@@ -122,7 +122,9 @@ __device__ inline void read_exact(const PackedWeight& weight, int row, int colum
   }
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    values[k] = group.value(static_cast<int>((pairs[k / 2] >> (16 * (k % 2))) & 0xffffU));
+    const auto code = static_cast<int>((pairs[k / 2] >> (16 * (k % 2))) & 0xffffU);
+    values[k] = weight.levels != nullptr ? fmaf(group.scale, weight.levels[code], group.offset)
+                                         : group.value(code);
   }
 }
 

@@ -11,6 +11,7 @@
 //   pair<T>(codes, row, s, j), place(s, j)    pair j of columns 8s to 8s + 7, as in codes.cuh
 //   kPairsAreApart    whether pair j is columns j and j + 4 of those, or 2j and 2j + 1
 //   kIsSymmetric
+//   kHasLevels        whether weight.levels is a table; pair() is then as levels.cuh takes it
 //   kIsLight          whether two row tiles fit in 64 registers
 //   plain_groups and exact_groups(row_tile, step, g)
 //   prefetch_start(row_tile, column_tiles, lane)
@@ -20,6 +21,7 @@
 #include <cstdint>
 
 #include "quant/cuda/codes.cuh"
+#include "quant/cuda/levels.cuh"
 
 namespace opkiln::quant::gpu {
 
@@ -61,11 +63,24 @@ struct HalfSums {
   static constexpr int kRowTiles = RowTiles;
 
   float sums[RowTiles][Tokens / 8][4] = {};
+  LevelUnpacker<T> table;
+  bool has_table = false;
+
+  // A table is read at its first use, when the first codes are already on their way.
+  template <class Source>
+  __device__ auto unpacker(const Source& source) {
+    if constexpr (Source::kHasLevels) {
+      if (!has_table) table = LevelUnpacker<T>(source.weight.levels);
+      has_table = true;
+      return table;
+    } else {
+      return Unpacker<T, Source::kIsSymmetric>{};
+    }
+  }
 
   template <class Source>
   __device__ void add(const Source& source, const typename Source::Codes (&codes)[RowTiles],
                       const DecodePlace<RowTiles>& at, const Input& x, int first_token) {
-    using Unpack = Unpacker<T, Source::kIsSymmetric>;
     uint4 inputs[Tokens / 8][4];
 #pragma unroll
     for (int m = 0; m < Tokens / 8; ++m) {
@@ -74,23 +89,25 @@ struct HalfSums {
       for (int s = 0; s < 4; ++s) inputs[m][s] = row[s];
     }
 
-    Groups groups[RowTiles];
-    const auto read_any_form = [&](int step) {
-#pragma unroll
-      for (int r = 0; r < RowTiles; ++r) {
-        groups[r] = Unpack::prepare(source.exact_groups(at.row_tiles[r], step, at.g));
-      }
-    };
-    if (Source::kIsSymmetric || source.form.is_plain) {
-      PlainGroups stored[RowTiles];
+    const bool is_plain = Source::kIsSymmetric || source.form.is_plain;
+    PlainGroups stored[RowTiles];
+    if (is_plain) {
 #pragma unroll
       for (int r = 0; r < RowTiles; ++r) {
         stored[r] = source.plain_groups(at.row_tiles[r], 2 * at.column_tile, at.g);
       }
+    }
+    const auto unpack = unpacker(source);
+    Groups groups[RowTiles];
+    const auto read_any_form = [&](int step) {
 #pragma unroll
       for (int r = 0; r < RowTiles; ++r) {
-        groups[r] = Unpack::prepare(source.form, stored[r]);
+        groups[r] = unpack.prepare(source.exact_groups(at.row_tiles[r], step, at.g));
       }
+    };
+    if (is_plain) {
+#pragma unroll
+      for (int r = 0; r < RowTiles; ++r) groups[r] = unpack.prepare(source.form, stored[r]);
     } else {
       read_any_form(2 * at.column_tile);
     }
@@ -108,8 +125,8 @@ struct HalfSums {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const uint32_t pair = Source::template pair<T>(codes[r], i % 2, s, j + i / 2);
-            weights.words[i] = Unpack::weights(pair, groups[r].template of_row<T>(i % 2),
-                                               Source::place(s, j + i / 2));
+            weights.words[i] = unpack.weights(pair, groups[r].template of_row<T>(i % 2),
+                                              Source::place(s, j + i / 2));
           }
 #pragma unroll
           for (int m = 0; m < Tokens / 8; ++m) {
@@ -124,7 +141,8 @@ struct HalfSums {
   // Calls store(token, row_tile, sums of rows 2g and 2g + 1).
   template <class Source, class Store>
   __device__ void unload(int t, const Store& store) const {
-    constexpr float kFactor = Unpacker<T, Source::kIsSymmetric>::kSumFactor;
+    constexpr float kFactor =
+        Source::kHasLevels ? 1 : Unpacker<T, Source::kIsSymmetric>::kSumFactor;
 #pragma unroll
     for (int r = 0; r < RowTiles; ++r) {
 #pragma unroll
@@ -163,8 +181,13 @@ struct FloatSums {
       for (int j = 0; j < 4; ++j) {
         const auto centered = [&](int row) {
           const uint32_t pair = Source::template pair<__half>(codes[0], row, s, j);
-          return widen_pair<__half>(
-              Unpack::centered(pair, zeros.of_row<__half>(row), Source::place(s, j)));
+          if constexpr (Source::kHasLevels) {
+            const float level = own_level(source.weight.levels);
+            return float2{shuffle_level(level, pair, s), shuffle_level(level, pair, s + 4)};
+          } else {
+            return widen_pair<__half>(
+                Unpack::centered(pair, zeros.of_row<__half>(row), Source::place(s, j)));
+          }
         };
         const auto scaled = [&](float upper, float lower) {
           return float2{fmaf(groups.scale.x, upper, groups.offset.x),
@@ -308,9 +331,13 @@ Status decode_halves(const Queue& queue, const Source& source, const Input& x, c
 
 template <class Source>
 Status decode(const Queue& queue, const Source& source, const Input& x, const Output& y) {
-  if (x.dtype != DType::kFloat32) return decode_halves(queue, source, x, y);
-  return x.tokens == 1 ? launch_decode<FloatSums<1>>(queue, source, x, y)
-                       : launch_decode<FloatSums<4>>(queue, source, x, y);
+  if constexpr (!Source::kIsSymmetric) {
+    if (x.dtype == DType::kFloat32) {
+      return x.tokens == 1 ? launch_decode<FloatSums<1>>(queue, source, x, y)
+                           : launch_decode<FloatSums<4>>(queue, source, x, y);
+    }
+  }
+  return decode_halves(queue, source, x, y);
 }
 
 }  // namespace opkiln::quant::gpu

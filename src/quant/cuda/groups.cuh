@@ -19,6 +19,7 @@ struct GroupForm {
   bool has_offsets = true;
   bool has_zeros = false;
   bool has_super_scales = false;
+  bool has_levels = false;
   bool splits_tiles;  // Groups of 16.
   bool is_plain;      // One 16-bit dtype and whole tiles, which has a shorter path.
   // Plain, with float16 scales, no offsets, and one zero point that is a power of two.
@@ -42,19 +43,22 @@ struct GroupForm {
     has_offsets = weight.offsets != nullptr;
     has_zeros = weight.zeros != nullptr;
     has_super_scales = weight.super_scales != nullptr;
+    has_levels = weight.levels != nullptr;
     super_dtype = weight.super_dtype;
     if (has_offsets) offset_dtype = weight.offset_dtype;
-    is_plain = is_plain && offset_dtype == scale_dtype;
+    is_plain = is_plain && offset_dtype == scale_dtype && !has_super_scales;
     is_symmetric = is_plain && scale_dtype == DType::kFloat16 && !has_offsets && !has_zeros &&
                    (weight.zero_point & (weight.zero_point - 1)) == 0;
   }
 
   // Whether tensor cores can take these weights in `dtype`. Scales of a wider range than float16
-  // are there because the weights need it.
+  // are there because the weights need it, but NF4 and NVFP4 have float32 for its precision.
   bool fits(DType dtype) const {
-    const bool is_half = has_super_scales
-                             ? super_dtype == DType::kFloat16
-                             : scale_dtype == DType::kFloat16 && offset_dtype == DType::kFloat16;
+    const auto is_narrow = [&](DType stored) {
+      return stored == DType::kFloat16 || (has_levels && stored == DType::kFloat32);
+    };
+    const bool is_half = has_super_scales ? is_narrow(super_dtype)
+                                          : is_narrow(scale_dtype) && is_narrow(offset_dtype);
     return dtype == DType::kBFloat16 || (dtype == DType::kFloat16 && is_half);
   }
 
@@ -128,13 +132,14 @@ __device__ ExactGroups read_groups(const GroupForm& form, const GroupArrays& arr
     if (form.has_offsets) {
       offset_factor = load_stored_pair(arrays.super_scales, form.super_dtype, factor + kRowPairs);
     }
-    const auto scaled = [&](uint2 bytes, uint2 stored_factor) {
-      const float2 values = widen_bytes(bytes.x);
+    const auto scaled = [&](uint2 steps, DType dtype, uint2 stored_factor) {
+      const float2 values =
+          dtype == DType::kInt8 ? widen_bytes(steps.x) : widen_pair<__half>(steps.x);
       const float2 factors = widen_stored_pair(stored_factor, form.super_dtype);
       return float2{values.x * factors.x, values.y * factors.y};
     };
-    groups.scale = scaled(scale, scale_factor);
-    groups.offset = scaled(offset, offset_factor);
+    groups.scale = scaled(scale, form.scale_dtype, scale_factor);
+    groups.offset = scaled(offset, DType::kInt8, offset_factor);
   } else {
     groups.scale = widen_stored_pair(scale, form.scale_dtype);
     groups.offset = widen_stored_pair(offset, form.offset_dtype);

@@ -68,10 +68,10 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   if (work.tokens == 0) return;
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
+  await_earlier_kernels();
   StageReader<T, Kind, Shape> reader(layout, reinterpret_cast<Groups*>(slots + 2 * layout.bytes),
                                      work.first_column(work.first_stage), warp, lane);
   float sums[Shape::kTiles][Shape::kTokens / 2] = {};
-  await_earlier_kernels();
 
 #pragma unroll 1
   for (int stage = work.first_stage - 1; stage < work.end_stage; ++stage) {
@@ -146,7 +146,7 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
   const Launch shape{static_cast<unsigned>(schedule.blocks()), Shape::kThreads,
                      std::max(2 * layout.bytes + Shape::kTableBytes, Shape::kSumsBytes)};
   OPKILN_TRY(visit_half(x.dtype, [&](auto zero) {
-    return visit_width(layout, [&](auto kind) {
+    return visit_width<Shape>(layout, [&](auto kind) {
       return queue.launch(shape, mma_kernel<decltype(zero), decltype(kind)::value, Shape>, layout,
                           schedule, x, y, parts);
     });

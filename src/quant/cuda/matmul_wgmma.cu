@@ -177,8 +177,7 @@ __global__ void __launch_bounds__(Shape::kAllThreads, Shape::kBlocksPerSm)
     await_earlier_kernels(false);
     float sums[Shape::kTiles][Shape::kTokens / 2] = {};
     // With more tokens the tensor cores are the limit, and a shorter path would gain nothing.
-    constexpr bool kHasShortPath =
-        Shape::kTokens <= 64 && (Kind == Width::kNibble || Kind == Width::kSymmetricNibble);
+    constexpr bool kHasShortPath = Shape::kTokens <= 64 && Kind != Width::kWide;
     if (kHasShortPath && pipeline.layout.is_uniform) {
       accumulate<T, Kind, kHasShortPath>(pipeline, work, ring, barriers, warp, sums);
     } else {
@@ -232,7 +231,7 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
   const Launch shape{static_cast<unsigned>(pipeline.schedule.blocks()), Shape::kAllThreads,
                      pipeline.ring_bytes + kBesideRing, parts};
   return visit_half(x.dtype, [&](auto zero) {
-    return visit_width(layout, [&](auto kind) {
+    return visit_width<Shape>(layout, [&](auto kind) {
       return queue.launch(shape, wgmma_kernel<decltype(zero), decltype(kind)::value, Shape>,
                           pipeline);
     });

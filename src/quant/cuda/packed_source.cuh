@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quant/cuda/codes.cuh"
+#include "quant/visit_bits.h"
 
 namespace opkiln::quant::gpu {
 
@@ -9,13 +10,14 @@ __device__ inline uint32_t shift_right(uint32_t word, int bits) {
   return bits >= 0 ? word >> bits : word << -bits;
 }
 
-template <int Bits, bool Symmetric>
+template <int Bits, bool Symmetric, bool Levels = false>
 struct PackedSource {
   struct Codes {
     uint2 lines[Bits];
   };
 
   static constexpr bool kIsSymmetric = Symmetric;
+  static constexpr bool kHasLevels = Levels;
   static constexpr bool kIsLight = Bits <= 4;
   static constexpr bool kPairsAreApart = false;
 
@@ -58,12 +60,16 @@ struct PackedSource {
     }
   }
 
-  __device__ static constexpr int place(int s, int /*j*/) { return Bits <= 4 ? s % 2 : 0; }
+  __device__ static constexpr int place(int s, int /*j*/) {
+    return Levels ? s : (Bits <= 4 ? s % 2 : 0);
+  }
 
   template <class T>
   __device__ static uint32_t pair(const Codes& codes, int row, int s, int j) {
     const uint32_t low = nibbles<0>(codes, row, j);
-    if constexpr (Bits <= 4) {
+    if constexpr (Levels) {
+      return low;
+    } else if constexpr (Bits <= 4) {
       return nibble_pair<T, Bits>(low, s);
     } else {
       constexpr uint32_t kHighBits = ((1U << (Bits - 4)) - 1) * 0x11111111U;
@@ -93,6 +99,7 @@ struct PackedSource {
   __device__ void prefetch_start(int row_tile, int tiles, int lane) const {
     if (lane != 0) return;
     prefetch(tile(row_tile, 0), tiles * Bits * kTileRows * sizeof(uint32_t));
+    if constexpr (Levels) asm volatile("prefetch.global.L2 [%0];" ::"l"(weight.levels));
     constexpr int kMostUnits = 1024;
     const auto fetch = [&](const void* data, int units, DType dtype) {
       const int unit = kTileRows * static_cast<int>(size_of(dtype));
@@ -106,5 +113,24 @@ struct PackedSource {
     fetch(weight.super_scales, weight.super_groups * weight.super_factors(), weight.super_dtype);
   }
 };
+
+// Calls `body` with the weight's Source, for activations of `dtype`. Float32 never gets one that
+// kIsSymmetric.
+template <class Body>
+decltype(auto) visit_source(const PackedWeight& weight, DType dtype, const Body& body) {
+  const bool is_symmetric = GroupForm(weight).is_symmetric && dtype != DType::kFloat32;
+  if (weight.levels != nullptr) {
+    return is_symmetric ? body(PackedSource<4, true, true>(weight))
+                        : body(PackedSource<4, false, true>(weight));
+  }
+  return visit_bits(weight.bits, [&](auto bits) {
+    constexpr int kBits = decltype(bits)::value;
+    // Wider codes leave the time for any form.
+    if constexpr (kBits >= 2 && kBits <= 4) {
+      if (is_symmetric) return body(PackedSource<kBits, true>(weight));
+    }
+    return body(PackedSource<kBits, false>(weight));
+  });
+}
 
 }  // namespace opkiln::quant::gpu

@@ -10,6 +10,7 @@
 
 #include "quant/cuda/codes.cuh"
 #include "quant/cuda/kernels.cuh"
+#include "quant/cuda/levels.cuh"
 
 namespace opkiln::quant::gpu {
 
@@ -55,6 +56,7 @@ struct Patch {
 struct StageLayout {
   GroupForm form;
   Patch patches[kArrayCount];
+  const float* levels;
   int bits;
   int row_tiles;
   int copied_bytes;
@@ -65,6 +67,7 @@ struct StageLayout {
   template <class Shape>
   StageLayout(const PackedWeight& weight, Shape /*shape*/)
       : form(weight),
+        levels(weight.levels),
         bits(weight.bits),
         row_tiles(static_cast<int>(ceil_div(weight.rows, kTileRows))),
         copied_bytes(2 * Shape::kPanelBytes),
@@ -99,17 +102,26 @@ struct StageLayout {
   }
 };
 
-// Four kinds of kernel serve every width and form, which keeps the build short.
-enum class Width { kNarrow, kNibble, kSymmetricNibble, kWide };
+// A few kinds of kernel serve every width and form, which keeps the build short. The first three
+// are for a steady, symmetric form of that many bits.
+enum class Width { kTwo = 2, kThree = 3, kFour = 4, kNarrow, kNibble, kWide, kLevels };
 
-template <class Body>
+template <Width Kind>
+using WidthConstant = std::integral_constant<Width, Kind>;
+
+template <class Shape, class Body>
 decltype(auto) visit_width(const StageLayout& layout, const Body& body) {
-  if (layout.bits < 4) return body(std::integral_constant<Width, Width::kNarrow>{});
-  if (layout.bits > 4) return body(std::integral_constant<Width, Width::kWide>{});
+  if (layout.levels != nullptr) return body(WidthConstant<Width::kLevels>{});
   if (layout.form.is_symmetric && layout.is_steady) {
-    return body(std::integral_constant<Width, Width::kSymmetricNibble>{});
+    if (layout.bits == 4) return body(WidthConstant<Width::kFour>{});
+    if constexpr (Shape::kIsForward) {
+      if (layout.bits == 3) return body(WidthConstant<Width::kThree>{});
+      if (layout.bits == 2) return body(WidthConstant<Width::kTwo>{});
+    }
   }
-  return body(std::integral_constant<Width, Width::kNibble>{});
+  if (layout.bits < 4) return body(WidthConstant<Width::kNarrow>{});
+  if (layout.bits > 4) return body(WidthConstant<Width::kWide>{});
+  return body(WidthConstant<Width::kNibble>{});
 }
 
 // How the work is dealt out. `parts` consecutive blocks share the depth of the same results.
@@ -167,12 +179,17 @@ struct BlockWork : TokenBlock {
 template <class T, Width Kind, class Shape, bool Uniform = false>
 class StageReader {
  public:
-  static constexpr bool kIsSymmetric = Kind == Width::kSymmetricNibble;
-  using Unpack = Unpacker<T, kIsSymmetric>;
+  static constexpr bool kIsSymmetric = Kind <= Width::kFour;
+  // With many tokens, the tensor cores' own reads leave shared memory no time for shuffles.
+  using Unpack =
+      std::conditional_t<Kind == Width::kLevels, LevelUnpacker<T, Shape::kTokens <= 64 ? 2 : 0>,
+                         Unpacker<T, kIsSymmetric>>;
 
+  // It may read the weight, so the kernel ahead must have ended.
   __device__ StageReader(const StageLayout& layout, Groups* tables, int first_column, int warp,
                          int lane)
       : layout_(layout), warp_(warp), lane_(lane) {
+    if constexpr (Kind == Width::kLevels) unpack_ = Unpack(layout.levels);
     // Going forward, lane 4g + t reads line t of rows 2g and 2g + 1. Going backward it needs column
     // g of each eight, which is in line g / 2, and rows 2t, 2t + 1, 2t + 8 and 2t + 9.
     const int j = kIsForward ? lane % 4 : lane / 8;
@@ -212,7 +229,7 @@ class StageReader {
 #pragma unroll
       for (int r = 0; r < kTiles; ++r) {
         groups_[r] =
-            Unpack::prepare(form, load_plain_groups<kIsSymmetric>(form, arrays, steady_pairs_[r]));
+            unpack_.prepare(form, load_plain_groups<kIsSymmetric>(form, arrays, steady_pairs_[r]));
       }
       if (Uniform) return;
       __syncwarp();
@@ -223,7 +240,7 @@ class StageReader {
 #pragma unroll 1
       for (int entry = 0; entry < 2 * kTiles; entry += form.splits_tiles ? 1 : 2) {
         const int factors = row_tile(entry / 2) * (form.has_offsets ? 2 : 1);
-        own_entry_[entry * kWarpSize] = Unpack::prepare(
+        own_entry_[entry * kWarpSize] = unpack_.prepare(
             read_groups(form, arrays, group_pair(first_column, entry / 2, entry % 2),
                         factors * kRowPairs + lane_ % kRowPairs));
       }
@@ -247,7 +264,10 @@ class StageReader {
   static constexpr bool kIsForward = Shape::kIsForward;
   static constexpr int kTiles = Shape::kTiles;
   static constexpr int kTilesAcross = Shape::kPatchColumns / kTileColumns;
-  static constexpr bool kIsNibble = Kind == Width::kNibble || kIsSymmetric;
+  // Zero if only the layout knows.
+  static constexpr int kBits = kIsSymmetric
+                                   ? static_cast<int>(Kind)
+                                   : (Kind == Width::kNibble || Kind == Width::kLevels ? 4 : 0);
 
   // Codes as nibbles, in a word for each of two rows.
   struct Nibbles {
@@ -258,7 +278,7 @@ class StageReader {
   // Hides how a value was made, or the assembler would make it again in each stage.
   __device__ int kept(int value) const { return __shfl_sync(kAllLanes, value, lane_); }
 
-  __device__ int bits() const { return kIsNibble ? 4 : layout_.bits; }
+  __device__ int bits() const { return kBits != 0 ? kBits : layout_.bits; }
   __device__ bool splits_tiles() const {
     return !kIsSymmetric && !Uniform && layout_.form.splits_tiles;
   }
@@ -281,10 +301,14 @@ class StageReader {
     const int pairs = (row_tile * kTilesAcross + column_tile) * bits() * kRowPairs + first_pair;
     const char* tile = stage_ + 2 * Shape::kPanelBytes + pairs * sizeof(uint2);
     const auto words = [&](int line) { return *reinterpret_cast<const uint2*>(tile + line); };
-    if constexpr (kIsNibble) return {words(nibble_line_)};
+    if constexpr (kBits == 4) return {words(nibble_line_)};
+    // A known width leaves other codes' bits in each nibble, for nibble_pair to mask.
     const auto join = [&](uint32_t plane, uint32_t third) {
-      return mask_or(plane >> plane_shift_, plane_mask_,
-                     __funnelshift_r(third, third, third_shift_) & third_mask_);
+      plane >>= plane_shift_;
+      third = __funnelshift_r(third, third, third_shift_);
+      if constexpr (kBits == 2) return plane;
+      if constexpr (kBits == 3) return select_bits(0x33333333U, plane, third);
+      return mask_or(plane, plane_mask_, third & third_mask_);
     };
     const uint2 plane = words(plane_line_);
     const uint2 third = words(third_line_);
@@ -292,9 +316,11 @@ class StageReader {
     return Kind == Width::kWide ? Nibbles{words(nibble_line_), joined} : Nibbles{joined};
   }
 
-  __device__ static uint32_t weights(uint32_t low, uint32_t high, int s, const Groups& groups) {
-    return Kind == Width::kWide ? Unpack::weights(byte_pair<T>(low, high, s), groups, 0)
-                                : Unpack::weights(nibble_pair<T>(low, s), groups, s % 2);
+  __device__ uint32_t weights(uint32_t low, uint32_t high, int s, const Groups& groups) const {
+    if constexpr (Kind == Width::kLevels) return unpack_.weights(low, groups, s);
+    if constexpr (Kind == Width::kWide)
+      return unpack_.weights(byte_pair<T>(low, high, s), groups, 0);
+    return unpack_.weights(nibble_pair < T, kBits != 0 ? kBits : 4 > (low, s), groups, s % 2);
   }
 
   // Row g of the operands is row 2g of the tile, and row g + 8 is row 2g + 1.
@@ -332,6 +358,7 @@ class StageReader {
   }
 
   const StageLayout& layout_;
+  Unpack unpack_;
   Groups* own_entry_;  // The table is [kTiles][half of a tile][4 tiles][kRowPairs].
   const Groups* read_entry_;
   const char* stage_ = nullptr;
