@@ -91,6 +91,13 @@ def test_every_width_and_form(bits, form):
         experts.check(routing(tokens, 3, 5), dtype, draw.choice(["silu", "gelu_tanh", "clamped"]))
 
 
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_a_table_of_levels(group_size):
+    experts = Experts(5, 96, 1000, 4, group_size, "levels")
+    for tokens, dtype in itertools.product([1, 2, 70], FLOATS):
+        experts.check(routing(tokens, 3, 5), dtype)
+
+
 @pytest.mark.parametrize(
     ("count", "top_k", "rows", "columns"),
     [(128, 8, 256, 2048), (128, 8, 512, 768), (8, 2, 1024, 4096), (300, 40, 32, 64)],
