@@ -3,6 +3,7 @@
 import contextlib
 
 import torch
+import torch.nn.functional as F
 from model_support import GEMMA4, GRANITE, ONE_WINDOW, QWEN3_5, SMALL_IDS, tiny_model
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 96, "head_dim": 32}
@@ -28,14 +29,16 @@ def tiny_mixture(kind, **changes):
 def clearly_routed_tokens(model, count, margin=0.01):
     """Random tokens for which no router nearly ties, since any rounding could then tip it."""
     gaps = []
+    top_k = getattr(model.config, "top_k_experts", None) or model.config.num_experts_per_tok
 
-    def record(router, _inputs, outputs):
-        is_gemma = hasattr(router, "per_expert_scale")  # It gives probabilities.
-        best = (outputs[0].log() if is_gemma else outputs[0]).topk(outputs[2].shape[1] + 1).values
-        gaps.append(best[:, -2] - best[:, -1])
+    def record(router, inputs, _outputs):
+        best = F.linear(inputs[0], router.weight, getattr(router, "bias", None)).topk(top_k + 1)[0]
+        gaps.append((best[..., -2] - best[..., -1]).flatten())
 
     routers = [
-        it for it in model.modules() if type(it).__name__.endswith(("TopKRouter", "TextRouter"))
+        it
+        for name, it in model.named_modules()
+        if type(it).__name__.endswith("TopKRouter") or name.endswith("router.proj")
     ]
     tokens = torch.randint(size := model.config.vocab_size, (count,))
     with contextlib.ExitStack() as hooks, torch.no_grad():

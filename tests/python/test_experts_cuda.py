@@ -139,14 +139,15 @@ def test_empty_sizes(tokens, top_k, columns):
 @pytest.mark.parametrize("scoring", ["softmax", "softmax_of_chosen", "sigmoid"])
 @pytest.mark.parametrize(
     ("count", "top_k", "width"),
-    [(1, 1, 64), (8, 2, 4096), (37, 37, 100), (128, 8, 2048), (300, 70, 2888)],
+    [(1, 1, 64), (8, 2, 4096), (37, 37, 100), (128, 8, 2048), (300, 70, 2888), (600, 3, 72)],
 )
 def test_routing(count, top_k, width, scoring):
     for dtype, stored in [*zip(FLOATS, FLOATS, strict=True), (torch.bfloat16, torch.float32)]:
         x = torch.randn(1100, width, device="cuda").to(dtype)
         weight = (torch.randn(count, width, device="cuda") / width**0.5).to(stored)
         bias = torch.randn(count, device="cuda").to(stored)
-        chosen, shares = ops._route(x, weight, bias, top_k, scoring)
+        scales = torch.rand(count, device="cuda")
+        chosen, shares = ops._route(x, weight, bias, top_k, scoring, scales)
         logits = F.linear(x.double(), weight.double(), bias.double())
         own = logits.gather(1, chosen)
         assert (own - logits.topk(top_k).values).abs().max() < 1e-4
@@ -156,9 +157,9 @@ def test_routing(count, top_k, width, scoring):
             "softmax_of_chosen": own.softmax(1),
             "sigmoid": own.sigmoid(),
         }
-        assert relative_error(shares, expected[scoring]) < 1e-5
+        assert relative_error(shares, expected[scoring] * scales[chosen]) < 1e-5
         for tokens in (1, 19):
-            few = ops._route(x[-tokens:].clone(), weight, bias, top_k, scoring)
+            few = ops._route(x[-tokens:].clone(), weight, bias, top_k, scoring, scales)
             assert torch.equal(few[0], chosen[-tokens:])
             assert torch.equal(few[1], shares[-tokens:])
 

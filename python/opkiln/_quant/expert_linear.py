@@ -114,8 +114,12 @@ class QuantizedExpertLinear(ExpertLinear):
 
     def grouped(self, x: Any, experts: Any, bias: Tensor | None) -> Any:
         """All the products as one op, which has no gradient."""
-        settings = (self.count, bias, self.permutations, self.activations)
-        return call(ops._expert_linear.default, x, experts, *settings, *self.packed.arguments())
+        return self.folded(ops._expert_linear.default, x, experts, bias)
+
+    def folded(self, op: Any, x: Any, experts: Any, bias: Tensor | None, *own: Any) -> Any:
+        """The same by an op that also does what follows, and takes ``own`` for that."""
+        settings = (self.count, bias, self.permutations, self.activations, *own)
+        return call(op, x, experts, *settings, *self.packed.arguments())
 
     def extra_repr(self) -> str:
         weight = self.packed.weight()

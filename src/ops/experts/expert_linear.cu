@@ -81,9 +81,12 @@ class Product {
       : args_(args),
         queue_{context},
         weight_(args),
-        pairs_{args.experts.as<int64_t>(), static_cast<int>(args.experts.numel()),
+        pairs_{args.experts.as<int64_t>(),
+               static_cast<int>(args.experts.numel()),
+               static_cast<int>(args.experts.size(1)),
                static_cast<int>(args.expert_count),
-               static_cast<int>(args.out_features / args.expert_count), Addend(args.bias)} {}
+               static_cast<int>(args.out_features / args.expert_count),
+               Addend(args.bias)} {}
 
   Status run(const Epilogue& epilogue) {
     if (args_.y.numel() == 0) return Status::success();
@@ -126,7 +129,7 @@ class Product {
       OPKILN_TRY(queue_.context.scratch(scales, args_.x.rows()));
     }
     inputs_.scales = scales;
-    inputs_.pairs_per_row = args_.x.rank == 2 ? static_cast<int>(args_.experts.size(1)) : 1;
+    inputs_.pairs_per_row = args_.x.rank == 2 ? pairs_.top_k : 1;
     OPKILN_TRY(quant::gpu::align_weight(queue_.context, weight_));
     return quant::gpu::prepare_input(queue_, args_.x, weight_, scales, inputs_.x);
   }

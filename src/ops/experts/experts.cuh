@@ -31,6 +31,7 @@ struct Addend {
 struct Pairs {
   const int64_t* experts = nullptr;
   int count = 0;
+  int top_k = 0;
   int expert_count = 0;
   int rows = 0;  // Of each expert's weight.
   Addend bias;

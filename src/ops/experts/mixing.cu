@@ -10,7 +10,7 @@ constexpr int kWide = 8;
 constexpr int64_t kMostGridRows = 65535;
 
 // A thread writes `Count` neighbours.
-template <class T, int Count>
+template <class T, int Count, bool HasBias>
 __global__ void __launch_bounds__(kThreads)
     finish_kernel(const void* products, const int* places, const Pairs pairs, const Epilogue end) {
   using Values = Vector<T, Count>;
@@ -20,14 +20,12 @@ __global__ void __launch_bounds__(kThreads)
   const bool gates = end.kind == Epilogue::kGate || end.kind == Epilogue::kClampedGate;
   const auto read = [&](int64_t pair, int64_t vector) {
     const int64_t place = places != nullptr ? places[pair] : pair;
-    Values values = {};
-    if (place >= 0) {
-      values = static_cast<const Values*>(products)[place * (gates ? 2 : 1) * vectors + vector];
-    }
+    const int64_t first_vector = max(place, int64_t{0}) * (gates ? 2 : 1) * vectors;
+    const Values values = static_cast<const Values*>(products)[first_vector + vector];
     Floats sums;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) sums[i] = values[i];
-    if (pairs.bias.data != nullptr && place >= 0) {
+    for (int i = 0; i < Count; ++i) sums[i] = place >= 0 ? static_cast<float>(values[i]) : 0;
+    if (HasBias && place >= 0) {
       const int64_t first = pairs.experts[pair] * pairs.rows + vector * Count;
 #pragma unroll
       for (int i = 0; i < Count; ++i) sums[i] += pairs.bias[first + i];
@@ -54,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
         for (int i = 0; i < Count; ++i) results[i] = shared[i] * end.share_of_shared(row);
       }
-#pragma unroll 1
+#pragma unroll HasBias ? 1 : 4
       for (int64_t pair = row * end.top_k; pair < (row + 1) * end.top_k; ++pair) {
         const float share = end.shares[pair];
         const Floats values = read(pair, at);
@@ -93,7 +91,9 @@ Status finish_products(const Queue& queue, const void* products, const int* plac
       epilogue.columns % kWide == 0 && are_aligned(products, epilogue.shared, epilogue.y);
   auto* kernel = visit_float(epilogue.dtype, [&](auto zero) {
     using T = decltype(zero);
-    return is_wide ? finish_kernel<T, kWide> : finish_kernel<T, 1>;
+    if (pairs.bias.data != nullptr)
+      return is_wide ? finish_kernel<T, kWide, true> : finish_kernel<T, 1, true>;
+    return is_wide ? finish_kernel<T, kWide, false> : finish_kernel<T, 1, false>;
   });
   const dim3 blocks(ceil_div(epilogue.columns, kThreads * (is_wide ? kWide : 1)),
                     std::min(epilogue.rows, kMostGridRows));

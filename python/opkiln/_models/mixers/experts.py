@@ -31,6 +31,7 @@ class MixtureOfExperts(Mixer):
         self._gate_and_up, self._down = _quantized(own.gate_and_up), _quantized(own.down)
         self._shared = own.shared and GatedMlp(own.shared, site)
         self._weigh_shared = own.shared_gate and _routing(own.shared_gate, site)
+        self._folds = site.spec.runs_on == "cuda"  # There, launches take much of a step's time.
         self.output = lambda x: x
 
     def __call__(self, x: Any, step: Step, /, *state: Any) -> Any:
@@ -38,17 +39,24 @@ class MixtureOfExperts(Mixer):
 
     def mix(self, x: Any, router_input: Any, step: Step) -> Any:
         experts, shares = self._route(router_input)
-        first_bias, second_bias = self._own.biases
-        gated = self._gate(self._gate_and_up.grouped(x, experts, first_bias))
-        outputs = self._down.grouped(gated, experts, second_bias)
         shared = self._shared.output(self._shared(x, step)) if self._shared else None
         shared_share = self._weigh_shared(x)[1] if self._weigh_shared else None
-        return call(ops._mix_experts.default, outputs, shares, shared, shared_share)
+        product = (self._gated(x, experts), experts, self._own.biases[1])
+        mixing = (shares, shared, shared_share)
+        if self._folds:
+            return self._down.folded(ops._expert_linear_mix.default, *product, *mixing)
+        return call(ops._mix_experts.default, self._down.grouped(*product), *mixing)
 
-    def _gate(self, x: Any) -> Any:
-        if isinstance(gate := self._own.activation, ClampedGate):
-            return call(ops._clamped_swiglu.default, x, gate.slope, gate.limit)
-        return call(ops._swiglu.default, x, gate)
+    def _gated(self, x: Any, experts: Any) -> Any:
+        layer, gate = self._gate_and_up, self._own.activation
+        product = (x, experts, self._own.biases[0])
+        clamps = (gate.slope, gate.limit) if isinstance(gate, ClampedGate) else None
+        if self._folds:
+            form = ("clamped", *clamps) if clamps else (gate, 0.0, 0.0)
+            return layer.folded(ops._expert_linear_gate.default, *product, *form)
+        if clamps:
+            return call(ops._clamped_swiglu.default, layer.grouped(*product), *clamps)
+        return call(ops._swiglu.default, layer.grouped(*product), gate)
 
 
 class MixtureAndMlp(Mixer):
