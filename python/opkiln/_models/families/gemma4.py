@@ -31,16 +31,21 @@ def spec_of(model: Any) -> Spec:
             attention = _sharing(layer.self_attn, writers[kind])
         else:
             raise NotFusable("it takes its keys and values from another model")
-        blocks += gemma.layer_blocks(layer, attention, parts.norm)
+        blocks += gemma.layer_blocks(layer, attention, _norm)
         if getattr(layer, "enable_moe_block", False):
             blocks[-1] = Block(None, _with_experts(layer), blocks[-1].post_norm)
         if has_inputs:
             activation = parts.activation(layer.act_fn)
             gate = LayerGate(layer.per_layer_input_gate, layer.per_layer_projection, activation, at)
-            blocks.append(Block(None, gate, parts.norm(layer.post_per_layer_input_norm)))
+            blocks.append(Block(None, gate, _norm(layer.post_per_layer_input_norm)))
         blocks[-1] = _with_scaled_sum(blocks[-1], float(layer.layer_scalar))
-    spec = gemma.spec(model, blocks, parts.norm)
+    spec = gemma.spec(model, blocks, _norm)
     return dataclasses.replace(spec, layer_inputs=_layer_inputs(model) if has_inputs else None)
+
+
+def _norm(module: Any) -> Norm:
+    """Older releases of transformers have another name for its eps."""
+    return Norm(module.weight, module.eps) if hasattr(module, "eps") else parts.norm(module)
 
 
 def _attention(module: Any, rotation: Rotation) -> Attention:
@@ -54,27 +59,27 @@ def _attention(module: Any, rotation: Rotation) -> Attention:
         scale=module.scaling,
         rotation=rotation,
         window=module.sliding_window,
-        head_norms=(parts.norm(module.q_norm), parts.norm(module.k_norm)),
+        head_norms=(_norm(module.q_norm), _norm(module.k_norm)),
         norms_values=True,
     )
 
 
 def _sharing(module: Any, writer: Attention) -> Attention:
-    norm = parts.norm(module.q_norm)
+    norm = _norm(module.q_norm)
     return dataclasses.replace(
         writer, qkv=[module.q_proj], output=module.o_proj, head_norms=(norm, norm), shares=writer
     )
 
 
 def _with_experts(layer: Any) -> ExpertsBesideMlp:
-    own, norm = layer.router, parts.norm
+    own = layer.router
     weight, top_k = parts.router_weight(own.proj, "its router"), layer.config.top_k_experts
     router = Router(weight, top_k, "softmax_of_chosen", expert_scales=own.per_expert_scale)
     return ExpertsBesideMlp(
         parts.mlp(layer.mlp),
-        (norm(layer.pre_feedforward_layernorm), norm(layer.post_feedforward_layernorm_1)),
+        (_norm(layer.pre_feedforward_layernorm), _norm(layer.post_feedforward_layernorm_1)),
         parts.experts(layer.experts, router),
-        (norm(layer.pre_feedforward_layernorm_2), norm(layer.post_feedforward_layernorm_2)),
+        (_norm(layer.pre_feedforward_layernorm_2), _norm(layer.post_feedforward_layernorm_2)),
         Norm(own.scale.detach().float() * own.scalar_root_size, own.eps),
     )
 
@@ -89,7 +94,7 @@ def _with_scaled_sum(block: Block, factor: float) -> Block:
 def _layer_inputs(model: Any) -> LayerInputs:
     """A factor before an RMS norm changes only its eps."""
     body = model.model
-    norm, factor = parts.norm(body.per_layer_projection_norm), body.per_layer_input_scale
+    norm, factor = _norm(body.per_layer_projection_norm), body.per_layer_input_scale
     eps = norm.eps / body.per_layer_model_projection_scale**2
     return LayerInputs(
         body.embed_tokens_per_layer,
