@@ -71,6 +71,8 @@ if(OPKILN_EXECUTORCH)
   if(NOT SKBUILD OR NOT PROJECT_IS_TOP_LEVEL)
     set(on_demand EXCLUDE_FROM_ALL)
   endif()
+  # Only the shared library has the CUDA kernels.
+  set(built_in_ops $<IF:$<TARGET_EXISTS:opkiln_ops_cuda>,opkiln::shared_ops,opkiln::ops>)
   foreach(folder runtimes/executorch/program text text/session)
     add_subdirectory(src/${folder} ${on_demand})
   endforeach()

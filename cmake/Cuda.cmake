@@ -3,7 +3,7 @@ set(OPKILN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if t
 set(opkiln_wants_cuda ${OPKILN_CUDA})
 if(OPKILN_CUDA STREQUAL "AUTO")
   set(opkiln_wants_cuda OFF)
-  # CUDA serves only PyTorch: ExecuTorch's CUDA delegate refuses outside ops.
+  # An app that adds opkiln's source may be for another machine, so it must ask for CUDA.
   if(OPKILN_TORCH)
     execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE gpus ERROR_QUIET)
     if(gpus MATCHES "GPU 0")

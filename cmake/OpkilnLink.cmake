@@ -16,6 +16,9 @@ function(_opkiln_import_ops name folder)
     set_target_properties(${name}_ops_archive PROPERTIES
       IMPORTED_LOCATION "${folder}/lib${name}_ops.a" IMPORTED_LINK_INTERFACE_LANGUAGES CXX)
     _opkiln_add_whole_archive(${name})
+    add_library(${name}::shared_ops SHARED IMPORTED GLOBAL)
+    set_target_properties(${name}::shared_ops PROPERTIES INTERFACE_LINK_LIBRARIES opkiln::headers
+      IMPORTED_LOCATION "${folder}/lib${name}_ops${CMAKE_SHARED_LIBRARY_SUFFIX}")
   endif()
 endfunction()
 

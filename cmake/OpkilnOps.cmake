@@ -2,11 +2,12 @@
 #
 # Builds the ops of namespace <name>. They use no framework, so one build serves every runtime:
 #   <name>_ops           a shared library, which Python and opkiln-run load
+#   <name>::shared_ops   the same, for an app
 #   <name>::ops          a static archive for an app; linking it keeps every op
 #   <name>_ops_options   takes further compiler flags and libraries, as INTERFACE properties
 #
 # A source named *_simd.cpp is compiled once for each instruction set. A .cu file is compiled if
-# OPKILN_CUDA says so, and stays out of the archive, since CUDA serves only PyTorch.
+# OPKILN_CUDA says so, and stays out of the archive, so that linking it needs no CUDA toolkit.
 # A .metal file is embedded as text, and launched by a source named *_metal.cpp. The shared library
 # has both on every system, so that an emulator can test them; the archive only on Apple's.
 include_guard(GLOBAL)
@@ -100,6 +101,7 @@ function(_opkiln_add_ops name)
   endif()
 
   add_library(${name}_ops SHARED ${objects})
+  add_library(${name}::shared_ops ALIAS ${name}_ops)
   target_link_libraries(${name}_ops PUBLIC opkiln::headers PRIVATE ${name}_ops_options)
   if(NOT name STREQUAL "opkiln")
     # For opkiln/packed_weight.h. The linker takes only what is used, which is usually nothing.

@@ -3,25 +3,32 @@
 #
 #   tools/gpu.sh [build] [test] [sanitize] [bench]      with no step named, all four
 #
-# It uses the Python on the PATH, and needs no network and no ExecuTorch: only torch, transformers,
-# pytest, CMake and nvcc. The package is laid out in build/gpu/site, which can be built on one
-# machine and copied to another. Results go to build/gpu/results, or to $RESULTS.
+# It uses the Python on the PATH, and needs no network: only torch, transformers, pytest, CMake and
+# nvcc. If ExecuTorch is installed, it covers the delegate too. The package is laid out in
+# build/gpu/site, which can be built on one machine and copied to another. Results go to
+# build/gpu/results, or to $RESULTS.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build=build/gpu
 cores=$(getconf _NPROCESSORS_ONLN) # nproc would obey OMP_NUM_THREADS.
 results="${RESULTS:-$build/results}"
 export PYTHONPATH="$PWD/$build/site${PYTHONPATH:+:$PYTHONPATH}"
+executorch=$(python3 -c 'import executorch; print(*executorch.__path__)' 2>/dev/null || true)
+if [[ $executorch ]]; then
+  export OPKILN_SCRIPTS="$PWD/$build/site/bin"
+  export PATH="$OPKILN_SCRIPTS:$PATH"
+  export LD_LIBRARY_PATH="$PWD/$build/site/opkiln/lib:$executorch/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+fi
 
+# SKBUILD gives the wheel's layout.
 step_build() {
-  cmake -S . -B $build -DOPKILN_CUDA=ON -DOPKILN_EXECUTORCH=OFF \
-    -DPython_EXECUTABLE="$(command -v python3)"
-  cmake --build $build --target opkiln_ops opkiln_bench_ops opkiln_torch --parallel "$cores"
+  cmake -S . -B $build -DOPKILN_CUDA=ON -DOPKILN_EXECUTORCH="${executorch:+ON}" \
+    -DSKBUILD=2 -DSKBUILD_SCRIPTS_DIR=bin -DPython_EXECUTABLE="$(command -v python3)"
+  cmake --build $build --parallel "$cores" --target opkiln_{ops,ops_archive,bench_ops,torch} \
+    ${executorch:+opkiln_text opkiln_run_main opkiln-run}
   rm -rf $build/site
-  mkdir -p $build/site/opkiln/lib
+  cmake --install $build --prefix $build/site >/dev/null
   cp -r python/opkiln $build/site
-  cp $build/libopkiln{,_bench}_ops.so $build/src/runtimes/torch/libopkiln_torch.so \
-    $build/site/opkiln/lib
 }
 
 need_gpu() {
@@ -63,7 +70,7 @@ sanitize() {
   local words=${2#(}
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 beside "$1-${OPKILN_CUDA_ISA:-best}-${words%% *}" \
     compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name kns=opkiln \
-    "${pytest[@]}" tests/python/test_cuda.py -k "$2"
+    "${pytest[@]}" "tests/python/${3:-test_cuda.py}" -k "$2"
 }
 
 # racecheck is slow, so it gets one weight for each way of unpacking.
@@ -77,6 +84,7 @@ step_sanitize() {
       OPKILN_CUDA_ISA=$isa sanitize racecheck "$tests"
     done
   done
+  [[ ! $executorch ]] || sanitize memcheck "pytorchs_tokens or users_op" test_cuda_delegate.py
   finish
 }
 
@@ -90,6 +98,7 @@ step_bench() {
     --group-sizes 32 128 --dtypes bfloat16 float16 --forms symmetric offsets
   table wide --engines opkiln dense --shapes 14336x4096 --tokens 16 64 512 --bits 2 3 6 8
   table float32 --engines opkiln dense --shapes 14336x4096 --tokens 1 16 64 512 --dtypes float32
+  [[ ! $executorch ]] || python3 bench/program_cuda.py | tee "$results/program.txt"
 }
 
 (($#)) || set -- build test sanitize bench

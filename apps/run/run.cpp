@@ -35,9 +35,7 @@ void run(const Options& options) {
   const bool maps = options.mmap.value_or(!options.text.chat);
   if (maps) explain_crashes_if_changed(options.program);
   Program program(options.program, maps, options.profile ? &profiler : nullptr);
-  if (const std::string notice(program.notice()); !notice.empty()) {
-    std::fprintf(stderr, "opkiln-run: %s\n", notice.c_str());
-  }
+  if (!program.notice().empty()) std::fprintf(stderr, "opkiln-run: %s\n", program.notice().c_str());
   const auto use = generates_text(program, options) ? generate_text : run_on_tensors;
   use(program, options, profiler, start);
 }

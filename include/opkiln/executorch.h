@@ -26,6 +26,9 @@ OPKILN_EXPORT const char* take_executorch_error();
 // the CPU, and this says why.
 OPKILN_EXPORT const char* why_not_on_metal();
 
+// The same for CUDA, once the op libraries are registered.
+OPKILN_EXPORT const char* why_not_on_cuda();
+
 // Takes the bytes of a .pte that failed to load. Returns a line for each operator or delegate that
 // it needs and that is not registered, with what to link; "" if there is none or the file is
 // unreadable. The pointer lasts until the thread's next call.

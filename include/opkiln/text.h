@@ -121,6 +121,9 @@ class OPKILN_EXPORT LanguageModel {
   // The most tokens that a prompt and its answer can have, or 0 before load().
   int64_t context() const noexcept;
 
+  // A sentence for the user if a model that was exported for a GPU runs on the CPU, or else "".
+  const char* notice() const noexcept;
+
  private:
   struct State;
   template <class Step>

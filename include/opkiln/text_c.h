@@ -80,6 +80,7 @@ OPKILN_EXPORT const char* opkiln_complete_tokens(opkiln_model* model, const int6
 OPKILN_EXPORT void opkiln_stop(opkiln_model* model);
 OPKILN_EXPORT const char* opkiln_reset(opkiln_model* model);
 OPKILN_EXPORT int64_t opkiln_context(const opkiln_model* model);
+OPKILN_EXPORT const char* opkiln_notice(const opkiln_model* model); /* No error, and never NULL. */
 OPKILN_EXPORT void opkiln_free(opkiln_model* model);
 /* NOLINTEND(modernize-*, readability-identifier-naming) */
 

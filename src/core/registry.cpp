@@ -53,6 +53,16 @@ const Operator* Registry::find(const std::string& full_name) {
   return nullptr;
 }
 
+bool Registry::serves(Device device) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  for (int slot = 0; slot < used_; ++slot) {
+    for (const detail::KernelSpec& kernel : at(slot).spec->kernels) {
+      if (kernel.device == device) return true;
+    }
+  }
+  return false;
+}
+
 std::vector<const Operator*> Registry::ops_of(const detail::OpTable* table) {
   const std::lock_guard<std::mutex> lock(mutex_);
   for (const auto& library : libraries_) {

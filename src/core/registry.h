@@ -31,6 +31,9 @@ class Registry {
   // Null if no op has this name, which is as in "opkiln::linear".
   const Operator* find(const std::string& full_name);
 
+  // Whether any op has a kernel for it.
+  bool serves(Device device);
+
   std::vector<const Operator*> ops_of(const detail::OpTable* table);
 
   // A slot is never changed once the runtime knows of it, so calls take no lock.

@@ -95,7 +95,7 @@ Status Executor::run_call(const Call& call, const core::Operator& op, Host& host
   host.offsets_ = &plan_.offsets[call.first_result];
   host.most_bytes_ = &graph_.most_bytes[call.first_result];
   host.set_count(-1);
-  OPKILN_TRY(core::call(op, frame, host, isa));
+  OPKILN_TRY(host.call(op, frame, isa));
   for (int output = 0; output < op.output_count(); ++output) {
     values_[call.first_result + output] = *frame.find<TensorView>(op.args[op.input_count + output]);
   }

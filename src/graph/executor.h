@@ -24,6 +24,11 @@ class Host : public core::Host {
  protected:
   ~Host() = default;
 
+  // A host may move the tensors of an op that has no kernel for their device.
+  virtual Status call(const core::Operator& op, core::Frame& frame, Isa isa) {
+    return core::call(op, frame, *this, isa);
+  }
+
   // A call has returned, so its scratch can serve the next.
   virtual void release_scratch() = 0;
 
@@ -48,6 +53,7 @@ class Executor {
 
   const Graph& graph() const { return graph_; }
   const MemoryPlan& plan() const { return plan_; }
+  const std::vector<const core::Operator*>& ops() const { return ops_; }  // For each call.
 
   // Each bound value needs this before a run, and keeps its tensor from one run to the next.
   Status bind(Value value, const TensorView& tensor);
@@ -64,7 +70,7 @@ class Executor {
 
   Graph graph_;
   MemoryPlan plan_;
-  std::vector<const core::Operator*> ops_;  // For each call.
+  std::vector<const core::Operator*> ops_;
   std::vector<TensorView> values_;
   std::vector<bool> is_bound_;
 };

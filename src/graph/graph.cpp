@@ -1,12 +1,16 @@
 #include "graph/graph.h"
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstring>
+
+#include "core/checks.h"
 
 namespace opkiln::graph {
 namespace {
 
 constexpr int64_t kVersion = 1;
+constexpr int64_t kVersionWithBindings = 2;
 // Together they keep any sum of sizes from overflowing.
 constexpr int64_t kMaxValues = int64_t{1} << 22;
 constexpr int64_t kMaxValueBytes = int64_t{1} << 40;
@@ -116,14 +120,31 @@ Call read_call(Reader& reader, Graph& graph) {
   return call;
 }
 
+Binding read_binding(Reader& reader) {
+  Binding binding;
+  binding.role = static_cast<Binding::Role>(reader.below(Binding::kRoleCount));
+  TensorView& view = binding.largest;
+  view.dtype = std::get<DType>(read_scalar(reader, kDType));
+  view.rank = static_cast<int32_t>(reader.below(kMaxRank + 1));
+  int64_t room = kMaxValueBytes / size_of(view.dtype);
+  for (int dim = 0; dim < view.rank; ++dim) {
+    view.sizes[dim] = reader.below(room + 1);
+    room /= std::max<int64_t>(view.sizes[dim], 1);
+  }
+  core::set_contiguous_strides(view);
+  binding.bytes = view.numel() * size_of(view.dtype);
+  binding.key = reader.text();
+  return binding;
+}
+
 }  // namespace
 
 Status read_graph(const void* data, size_t size, Graph& graph) {
   Reader reader(data, size);
   const int64_t version = reader.word();
-  OPKILN_REQUIRE(version == kVersion,
-                 "the graph has format %" PRId64 ", and this opkiln reads %" PRId64, version,
-                 kVersion);
+  OPKILN_REQUIRE(version == kVersion || version == kVersionWithBindings,
+                 "the graph has format %" PRId64 ", and this opkiln reads up to %" PRId64, version,
+                 kVersionWithBindings);
   graph = {};
   graph.bound_count = reader.below(kMaxValues);
   graph.most_bytes.resize(graph.bound_count);
@@ -132,6 +153,10 @@ Status read_graph(const void* data, size_t size, Graph& graph) {
   }
   graph.outputs.resize(reader.count());
   for (Value& output : graph.outputs) output = read_value(reader, graph);
+  while (version == kVersionWithBindings && graph.bindings.size() < graph.bound_count &&
+         !reader.is_damaged()) {
+    graph.bindings.push_back(read_binding(reader));
+  }
   OPKILN_REQUIRE(!reader.is_damaged() && reader.is_done(), "the graph is truncated or damaged");
   OPKILN_REQUIRE(static_cast<int64_t>(graph.most_bytes.size()) <= kMaxValues,
                  "a graph can have at most %" PRId64 " values", kMaxValues);

@@ -25,6 +25,26 @@ struct Call {
   std::vector<Operand> operands;  // Those left out at the end take their defaults.
   size_t first_result = 0;
   size_t end_result = 0;
+
+  template <class Visit>
+  void for_each_value(const Visit& visit) const {
+    for (const Operand& operand : operands) {
+      if (const auto* value = std::get_if<Value>(&operand)) visit(*value);
+      if (const auto* list = std::get_if<std::vector<Value>>(&operand)) {
+        for (const Value value : *list) visit(value);
+      }
+    }
+  }
+};
+
+// A bound value, for a host that gives it memory of its own.
+struct Binding {
+  enum Role : uint8_t { kInput, kState, kConstant, kRoleCount };
+
+  Role role = kInput;
+  TensorView largest = {};  // It has no data.
+  int64_t bytes = 0;
+  std::string key;  // By which the runtime finds a constant's data.
 };
 
 struct Graph {
@@ -33,6 +53,7 @@ struct Graph {
   std::vector<int64_t> most_bytes;
   std::vector<Call> calls;
   std::vector<Value> outputs;
+  std::vector<Binding> bindings;  // For each bound value, if the stored form describes them.
 };
 
 // Reads the stored form, which python/opkiln/_graph/graph.py describes. It is safe on any bytes.

@@ -10,12 +10,7 @@ std::vector<std::vector<size_t>> find_last_uses(const Graph& graph) {
   std::vector<size_t> last_call(graph.most_bytes.size());
   for (size_t index = 0; index < graph.calls.size(); ++index) {
     const Call& call = graph.calls[index];
-    for (const Operand& operand : call.operands) {
-      if (const auto* value = std::get_if<Value>(&operand)) last_call[value->number] = index;
-      if (const auto* list = std::get_if<std::vector<Value>>(&operand)) {
-        for (const Value value : *list) last_call[value.number] = index;
-      }
-    }
+    call.for_each_value([&](Value value) { last_call[value.number] = index; });
     for (size_t result = call.first_result; result < call.end_result; ++result) {
       last_call[result] = index;
     }

@@ -53,9 +53,22 @@ TEST(Graph, LoadingNamesWhatIsWrong) {
     words[index] = word;
     return error_of(words);
   };
-  EXPECT_EQ(with(0, 2), "the graph has format 2, and this opkiln reads 1");
+  EXPECT_EQ(with(0, 3), "the graph has format 3, and this opkiln reads up to 2");
   EXPECT_EQ(with(7, 2), "opkiln::_swiglu: gate_and_up is given a value of the wrong type");
   EXPECT_EQ(with(8, 1), "the graph is truncated or damaged");  // A call reads its own result.
+}
+
+TEST(Graph, BindingsDescribeTheBoundValues) {
+  std::vector<int64_t> words = stored_graph();
+  words[0] = 2;
+  EXPECT_EQ(error_of(words), "the graph is truncated or damaged");
+  words.insert(words.end(), {graph::Binding::kState, /*float16*/ 1, 2, 3, 4, /*no key*/ 0});
+  graph::Executor executor;
+  ASSERT_TRUE(load(words, words.size() * sizeof(int64_t), executor).ok());
+  EXPECT_EQ(executor.graph().bindings.at(0).role, graph::Binding::kState);
+  EXPECT_EQ(executor.graph().bindings.at(0).bytes, 24);
+  words.end()[-2] = words.end()[-3] = int64_t{1} << 32;
+  EXPECT_EQ(error_of(words), "the graph is truncated or damaged");
 }
 
 TEST(Graph, DamagedBytesAreRefusedOrHarmless) {

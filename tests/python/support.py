@@ -18,7 +18,7 @@ import opkiln
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build" / "dev"
-RUNNER = Path(sysconfig.get_path("scripts")) / "opkiln-run"
+RUNNER = Path(os.environ.get("OPKILN_SCRIPTS") or sysconfig.get_path("scripts")) / "opkiln-run"
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 needs_executorch = pytest.mark.skipif(

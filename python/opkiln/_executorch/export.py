@@ -19,15 +19,12 @@ from opkiln._executorch.inference import contiguous_copy, for_inference
 from opkiln._executorch.inplace import functionalize_writes, keep_old_values
 from opkiln._executorch.mapping import map_ops
 from opkiln._executorch.quiet import quiet_dependencies as quiet_dependencies
-from opkiln._executorch.saving import save_program
+from opkiln._executorch.saving import CONSTANT_ALIGNMENT, save_program
 from opkiln._executorch.signature import Signature
 from opkiln._executorch.trial import Trial
 from opkiln._executorch.xnnpack import pad_empty_batches, xnnpack_partitioner
 from opkiln._ops import native, torch_internals
 from opkiln.vision._tracing import traceable_detectors
-
-# A cache line, so that a line of a tile is read in one access straight from where it was loaded.
-CONSTANT_ALIGNMENT = 64
 
 
 def export(
@@ -54,8 +51,8 @@ def export(
         dynamic_shapes: as for ``torch.export.export``. Each dynamic size needs a maximum.
         partitioners: the delegates for ops that are not opkiln's. XNNPACK by default; ``[]`` leaves
             them to ExecuTorch's own kernels.
-        device: with ``"metal"``, declared ops that have Metal kernels go to opkiln's delegate,
-            which runs them on an Apple GPU, or on the CPU where there is none.
+        device: with ``"cuda"`` or ``"metal"``, declared ops go to opkiln's delegate, which runs
+            them on that GPU, or on the CPU where there is none. Exporting needs no GPU.
         check: whether to run the program on the examples first, and refuse it unless it gives the
             module's results.
         fuse: whether attention, norms and low-bit layers' activations become opkiln's fused ops,
@@ -97,11 +94,11 @@ def write_program(
     if calibration is not None and (has_other_delegates or not delegates):
         raise ValueError("calibration is for XNNPACK, so partitioners must be only that")
     batches = None if calibration is None else batches_of(calibration)
-    if device == "metal":
+    if device != "cpu":
         with quiet_dependencies():
-            from opkiln._executorch.partitioner import MetalPartitioner
+            from opkiln._executorch.partitioner import OpkilnPartitioner
 
-        delegates.insert(0, MetalPartitioner())
+        delegates.insert(0, OpkilnPartitioner(device))
     inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     # Copies, since export would also take one tensor that is given twice for one input.
     inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))

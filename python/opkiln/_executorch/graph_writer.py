@@ -12,9 +12,9 @@ from executorch.exir.tensor import make_allocation_info, scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 from executorch.extension.pytree import tree_flatten
 
-from opkiln._executorch.devices import METAL_DELEGATE
-from opkiln._executorch.export import CONSTANT_ALIGNMENT
-from opkiln._executorch.saving import save_program
+from opkiln._executorch.devices import GPUS
+from opkiln._executorch.named_data import bytes_of, with_named_data
+from opkiln._executorch.saving import CONSTANT_ALIGNMENT, save_program
 from opkiln._graph.graph import Call, Graph, MemoryPlan, Value
 from opkiln._ops.declaration import tensors_in
 
@@ -34,8 +34,7 @@ class _Weights:
         key = (tensor.data_ptr(), tensor.nbytes, tensor.shape, tensor.stride())
         if key not in self._numbers:
             self._numbers[key] = len(self.buffers)
-            data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-            self.buffers.append(schema.Buffer(data))
+            self.buffers.append(schema.Buffer(bytes_of(tensor)))
         return self._numbers[key]
 
 
@@ -82,19 +81,21 @@ class _Method:
         self._instructions: list[Any] = []
         self._delegates: list[Any] = []
 
-    def add_graph(self, graph: Graph, is_delegated: bool) -> None:
-        plan = _plan_outputs(graph) if is_delegated else graph.memory_plan
+    def add_graph(self, graph: Graph, device: str) -> None:
+        plan = graph.memory_plan if device == "cpu" else _plan_outputs(graph)
+        state, constants = ([], []) if device == "cuda" else (graph.state, graph.constants)
         self._block_sizes = [0, plan.nbytes, 0]
         self._places = {
             it: make_allocation_info(_ACTIVATIONS, at) for it, at in plan.offsets.items()
         }
-        for block, values in ((_ACTIVATIONS, graph.inputs), (_STATE, graph.state)):
+        for block, values in ((_ACTIVATIONS, graph.inputs), (_STATE, state)):
             for value in values:
                 self._places[value] = make_allocation_info(block, self._block_sizes[block])
                 self._block_sizes[block] += planned_bytes(value)
-        if is_delegated:
-            self._add_delegate_call(graph)
-        for call in () if is_delegated else graph.calls:
+        if device != "cpu":
+            tensors = [*graph.inputs, *state, *constants, *graph.outputs]
+            self._add_delegate_call(GPUS[device].delegate, tensors)
+        for call in graph.calls if device == "cpu" else ():
             self._add_call(call)
 
     def finish(self, name: str, inputs: list[Value], result: Any) -> Any:
@@ -113,10 +114,9 @@ class _Method:
             non_const_buffer_sizes=self._block_sizes,
         )
 
-    def _add_delegate_call(self, graph: Graph) -> None:
+    def _add_delegate_call(self, name: str, tensors: list[Any]) -> None:
         blob = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
-        self._delegates.append(schema.BackendDelegate(METAL_DELEGATE, blob, []))
-        tensors = (*graph.inputs, *graph.state, *graph.constants, *graph.outputs)
+        self._delegates.append(schema.BackendDelegate(name, blob, []))
         call = schema.DelegateCall(0, [self._number_of(it) for it in tensors])
         self._instructions.append(schema.Instruction(call))
 
@@ -156,11 +156,12 @@ def write_graph(
 ) -> None:
     """The graph becomes ``forward``, and each of ``constants`` a method that returns it.
 
-    The state gets memory, but no values. For Metal, the graph is one call of the delegate.
+    The state gets memory, but no values. For a GPU, the graph is one call of the delegate.
     """
     weights = _Weights()
     forward = _Method(weights)
-    forward.add_graph(graph, is_delegated := device == "metal")
+    forward.add_graph(graph, device)
+    blob, named_data = with_named_data(graph) if device == "cuda" else (graph.stored, None)
     result = graph.outputs[0] if len(graph.outputs) == 1 else tuple(graph.outputs)
     methods = [forward.finish("forward", graph.inputs, result)]
     methods += [_Method(weights).finish(name, [], value) for name, value in constants.items()]
@@ -168,9 +169,9 @@ def write_graph(
         version=EXECUTORCH_SCHEMA_VERSION,
         execution_plan=methods,
         constant_buffer=weights.buffers,
-        backend_delegate_data=[schema.BackendDelegateInlineData(graph.stored)] * is_delegated,
+        backend_delegate_data=[] if device == "cpu" else [schema.BackendDelegateInlineData(blob)],
         segments=[],
         constant_segment=schema.SubsegmentOffsets(segment_index=0, offsets=[]),
     )
-    data = serialize_pte_binary(PTEFile(program), constant_tensor_alignment=CONSTANT_ALIGNMENT)
-    save_program(data, path)
+    file = PTEFile(program, named_data=named_data)
+    save_program(serialize_pte_binary(file, constant_tensor_alignment=CONSTANT_ALIGNMENT), path)

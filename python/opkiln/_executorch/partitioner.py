@@ -1,4 +1,4 @@
-"""Gives opkiln's delegate each connected run of declared ops that have Metal kernels."""
+"""Gives opkiln's delegate each connected run of declared ops that a GPU can take."""
 
 import operator
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from opkiln._executorch.devices import METAL_DELEGATE
+from opkiln._executorch.devices import GPUS
+from opkiln._executorch.named_data import with_named_data
 from opkiln._graph.graph import Call, Graph, Value
 from opkiln._ops import registry, torch_internals
 from opkiln._ops.declaration import Declaration, tensors_in
@@ -29,11 +31,12 @@ def _is_plain_tensor(example: Any) -> bool:
     return example.is_contiguous()
 
 
-def _suits(_modules: object, node: Node) -> bool:
+def _suits(node: Node, device: str) -> bool:
     if node.target is operator.getitem:
-        return isinstance(node.args[0], Node) and _suits(None, node.args[0])
+        return isinstance(node.args[0], Node) and _suits(node.args[0], device)
     op = _declaration(node)
-    if op is None or "mps" not in op.devices or op.mutated:
+    # This build may lack the CUDA kernels of the one that runs the program, which then decides.
+    if op is None or op.mutated or (device == "metal" and "mps" not in op.devices):
         return False
     # A graph's scalars are fixed, and the program must know each result's size before the call.
     if any(size.is_bound for arg in op.outputs for size in arg.sizes):
@@ -42,20 +45,26 @@ def _suits(_modules: object, node: Node) -> bool:
     return all(map(_is_plain_tensor, examples))
 
 
-class MetalPartitioner(Partitioner):  # type: ignore[misc]
-    """Weights stay the program's own, so the delegate uses them where they are mapped."""
+class OpkilnPartitioner(Partitioner):  # type: ignore[misc]
+    """For CUDA the delegate owns its weights. Metal uses the program's, where they are mapped."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
 
     def partition(self, exported_program: ExportedProgram) -> Any:
         partitions = CapabilityBasedPartitioner(
             exported_program.graph_module,
-            create_op_support(_suits),
+            create_op_support(lambda _modules, node: _suits(node, self._device)),
             allows_single_node_partition=True,
         ).propose_partitions()
         tags = {}
         for partition in partitions:
-            tags[tag := f"opkiln{partition.id}"] = DelegationSpec(METAL_DELEGATE, [])
+            tags[tag := f"opkiln{partition.id}"] = DelegationSpec(GPUS[self._device].delegate, [])
             for node in partition.nodes:
                 node.meta["delegation_tag"] = tag
+        if self._device == "cuda":
+            tag_constant_data(exported_program)
         return PartitionResult(exported_program, tags)
 
 
@@ -66,9 +75,13 @@ def _largest(example: torch.Tensor) -> Value:
 def _graph_of(program: ExportedProgram) -> Graph:
     values: dict[Node, Any] = {}
     inputs, calls, outputs = [], [], []
+    tensors = program.state_dict | program.constants
+    owned = {it.arg.name: it.target for it in program.graph_signature.input_specs if it.target}
     for node in program.graph.nodes:
         args, named = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "placeholder":
+        if node.op == "placeholder" and node.name in owned:
+            values[node] = tensors[owned[node.name]].detach()
+        elif node.op == "placeholder":
             values[node] = _largest(node.meta["val"])
             inputs.append(values[node])
         elif node.op == "output":
@@ -89,3 +102,17 @@ class OpkilnMetal(BackendDetails):  # type: ignore[misc]
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: Any) -> Any:
         return PreprocessResult(_graph_of(edge_program).stored)
+
+
+class OpkilnCuda(BackendDetails):  # type: ignore[misc]
+    @classmethod
+    def copy_exported_program_for_preprocess(
+        cls, edge_program: ExportedProgram, compile_specs: Any
+    ) -> ExportedProgram:
+        """It is only read, and a copy would hold the weights twice."""
+        return edge_program
+
+    @staticmethod
+    def preprocess(edge_program: ExportedProgram, compile_specs: Any) -> Any:
+        blob, data = with_named_data(_graph_of(edge_program))
+        return PreprocessResult(blob, data_store_output=data)

@@ -86,12 +86,16 @@ class Program:
         """The first of a constant method's results, or None."""
         return next(iter(self.constants(name)), None)
 
-    def _state(self) -> memoryview:
-        """The bytes that last from one call of ``forward`` to the next, in place."""
-        address, size = self._ask("state", self._handle, b"forward")
-        memory: Any = (ctypes.c_uint8 * size).from_address(address)
-        memory.owner = self._handle
-        return memoryview(memory)
+    def _state_bytes(self) -> int:
+        """Of what lasts from one call of ``forward`` to the next."""
+        return int(self._ask("state_bytes", self._handle)[0])
+
+    def _save_state(self, snapshot: int, nbytes: int) -> None:
+        """Copies the start of that state, on its own device, over any snapshot of this number."""
+        self._ask("save_state", self._handle, snapshot, nbytes)
+
+    def _restore_state(self, snapshot: int) -> None:
+        self._ask("restore_state", self._handle, snapshot)
 
     def _ask(self, action: str, *arguments: Any, method: str = "") -> list[Any]:
         with self._lock:
@@ -102,7 +106,7 @@ class Program:
         kind, index, text = failure.decode(errors="replace").split(" ", 2)
         if kind in _INPUT_ERRORS:
             raise _INPUT_ERRORS[kind](f"{self._name_input(int(index), method)} {text}")
-        raise (RuntimeError if action == "run" else ValueError)(text)
+        raise (ValueError if action in ("open", "load") else RuntimeError)(text)
 
     def _name_input(self, index: int, method: str) -> str:
         names = self.constant(NAMES_METHOD) if method == "forward" else None

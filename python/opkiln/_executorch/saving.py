@@ -7,6 +7,9 @@ from typing import Any, BinaryIO
 
 from opkiln._base.files import replacing
 
+# A cache line, so that a line of a tile is read in one access straight from where it was loaded.
+CONSTANT_ALIGNMENT = 64
+
 # ExecuTorch ignores what follows a program. src/runtimes/executorch/program/verify.cpp reads this:
 # a mark, the size of the program's FlatBuffer, and its CRC-32.
 _CHECKSUM = struct.Struct("<8sII")

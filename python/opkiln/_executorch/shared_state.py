@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from opkiln._executorch.export import CONSTANT_ALIGNMENT
 from opkiln._executorch.fusion import fuse_ops
 from opkiln._executorch.mapping import map_ops
 from opkiln._executorch.quiet import quiet_dependencies
+from opkiln._executorch.saving import CONSTANT_ALIGNMENT
 
 
 def lower_methods(

@@ -133,9 +133,7 @@ def _own_copy(value: Any) -> Any:
 
 def _outputs_of(path: Path, inputs: tuple[Any, ...]) -> list[Any]:
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", ".* was exported for Metal"
-        )  # Often not where it is made.
+        warnings.filterwarnings("ignore", ".* was exported for ")  # Often not where it is made.
         program = Program(path, mmap=True)
     return program(*map(_own_copy, torch_internals.tree_leaves(inputs)))
 

@@ -7,12 +7,14 @@ The stored form, which src/graph/graph.cpp reads, is little-endian 64-bit words:
     operand:  a tag and, unless it is None, a value's number, a list of those, or a scalar
 
 A string or a list starts with its length. Constants are bound values, so their data is not in it.
+Version 2 goes on to describe each bound value: its role, dtype, largest shape and key.
 """
 
 import dataclasses
 import enum
 import functools
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ import torch
 from opkiln._ops import native
 from opkiln._ops.declaration import Declaration, tensors_in
 
-_VERSION = 1
+_VERSION, _VERSION_WITH_BINDINGS = 1, 2
 # In the order of opkiln::DType.
 DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -76,6 +78,16 @@ class Graph:
             parts += [_text(op.full_name), _words(len(operands)), *map(self._operand, operands)]
             parts.append(_words(len(results), *(result.nbytes for result in results)))
         parts.append(_words(len(self.outputs), *(self._numbers[it] for it in self.outputs)))
+        return b"".join(parts)
+
+    def stored_with_bindings(self, keys: Sequence[str]) -> bytes:
+        """For a host that gives bound values their memory. ``keys`` name the constants' data."""
+        parts = [_words(_VERSION_WITH_BINDINGS), self.stored[len(_words(_VERSION)) :]]
+        names = [""] * (len(self.inputs) + len(self.state)) + list(keys)
+        groups: tuple[Any, ...] = (self.inputs, self.state, self.constants)
+        bound = ((role, it) for role, group in enumerate(groups) for it in group)
+        for (role, it), key in zip(bound, names, strict=True):
+            parts += [_words(role, DTYPES.index(it.dtype), len(it.shape), *it.shape), _text(key)]
         return b"".join(parts)
 
     @functools.cached_property

@@ -104,7 +104,9 @@ def executorch_adapter() -> ctypes.CDLL:
                 "opkiln_program_open": [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_bool],
                 "opkiln_program_close": [ctypes.c_void_p],
                 "opkiln_program_load": [ctypes.c_void_p] * 3,
-                "opkiln_program_state": [ctypes.c_void_p] * 3,
+                "opkiln_program_state_bytes": [ctypes.c_void_p] * 2,
+                "opkiln_program_save_state": [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2,
+                "opkiln_program_restore_state": [ctypes.c_void_p] * 2 + [ctypes.c_int64],
                 "opkiln_program_run": [ctypes.c_void_p] * 4 + [ctypes.c_size_t],
             },
         )

@@ -9,6 +9,7 @@ import torch
 
 from opkiln._base.files import check_writable
 from opkiln._checkpoints.destination import check_spares_sources
+from opkiln._executorch.devices import GPUS
 from opkiln._executorch.export import quiet_dependencies, write_program
 from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
 from opkiln._models.fused import MAX_TOKENS, FusedDecoder
@@ -22,7 +23,12 @@ def export_text_model(model: TextModel, path: Path, context: int, device: str = 
     check_writable(path)
     check_spares_sources(path, model.sources)
     decoder: Any = model.decoder
-    max_tokens = min(MAX_TOKENS["cpu"], context)
+    is_fused = isinstance(decoder, FusedDecoder)
+    if is_fused and device != "cpu" and decoder.transformer.spec.cache_dtype == torch.int8:
+        raise ValueError(f"device: {GPUS[device].title} has no kernel for an int8 cache")
+    if device == "cuda" and model.for_cuda is not None:
+        decoder = model.for_cuda()
+    max_tokens = min(MAX_TOKENS["cuda" if is_fused and device == "cuda" else "cpu"], context)
     constants = _constants(model, context, max_tokens)
     if decoder.rope_switch is not None and context > decoder.rope_switch:
         warnings.warn(
@@ -30,7 +36,7 @@ def export_text_model(model: TextModel, path: Path, context: int, device: str = 
             f"{decoder.rope_switch}; up to that, it would get the short ones",
             stacklevel=3,
         )
-    if isinstance(decoder, FusedDecoder):
+    if is_fused:
         _write_fused(decoder, path, context, max_tokens, constants, device)
         return
     if not hasattr(decoder, "as_module"):
@@ -61,8 +67,6 @@ def _write_fused(
     with quiet_dependencies():
         from opkiln._executorch.graph_writer import planned_bytes, write_graph
 
-    if device == "metal" and decoder.transformer.spec.cache_dtype == torch.int8:
-        raise ValueError("device: Metal has no kernel for an int8 cache")
     graph, transformer = decoder.record_program(context, max_tokens), decoder.transformer
     own: dict[str, Any] = {NAMES_METHOD: "tokens,position", DIMENSIONS_METHOD: "fd,f"}
     if (max_rewind := decoder.program_rewind(context, max_tokens)) is not None:

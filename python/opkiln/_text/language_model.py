@@ -209,7 +209,8 @@ class LanguageModel:
         """Writes a .pte that also holds the tokenizer, chat template, stops and penalties.
 
         Args:
-            device: ``"cpu"``, or ``"metal"``, which runs on the CPU if it must, and says so.
+            device: ``"cpu"``, ``"cuda"`` or ``"metal"``. Exporting needs no GPU. Where there is
+                none, the program runs on the CPU, and says so.
         """
         place = check_export_device(device)
         export_text_model(self._model, Path(path).expanduser(), self.export_context, place)
@@ -284,7 +285,7 @@ def _open(
     if adapter is not None:
         raise ValueError(f"{source} takes no adapter; give it to the export")
     if scheme or place.type != "cpu" or cache_dtype != torch.float16:
-        raise ValueError(f"{source} runs on the CPU, with the quantization of its export")
+        raise ValueError(f"{source} has the device and the quantization of its export")
     model = open_program(Path(source).expanduser(), mmap)
     model.decoder.context = check_integer(
         "context", context or model.decoder.context, 1, model.decoder.context

@@ -1,7 +1,7 @@
 """All that it takes to generate text, from whichever source."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from opkiln._models.decoder import Decoder
@@ -20,6 +20,8 @@ class TextModel:
     penalties: Penalties
     sources: Sequence[Path] = ()  # The checkpoint and adapters, which an export must spare.
     report: Report | None = None
+    # Of a fused model on the CPU: the decoder that it would have on CUDA, on the same weights.
+    for_cuda: Callable[[], Decoder] | None = None
 
     def check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:

@@ -32,11 +32,11 @@ class _ProgramDecoder(Decoder):
         self.max_rewind = program.constant(methods.MAX_REWIND)
         self._snapshots = None
         if self.max_rewind is not None:
-            size, state = program.constant(methods.FLEETING_BYTES), program._state()
+            size = program.constant(methods.FLEETING_BYTES)
             are_counts = type(size) is type(self.max_rewind) is int and self.max_rewind >= 0
-            if not are_counts or not 0 < size <= state.nbytes:
+            if not are_counts or not 0 < size <= program._state_bytes():
                 raise ValueError("it has no valid limit on going back")
-            self._snapshots = Snapshots(state.cast("B")[:size], self.max_rewind)
+            self._snapshots = Snapshots(program, size, self.max_rewind)
 
     def resumes_at(self, cache: Cache, wanted: int) -> int:
         return wanted if self._snapshots is None else self._snapshots.resumes_at(wanted)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from opkiln._executorch.program import Program
+
 # The earliest, which may end a system prompt, and those from around the last prompt's end.
 _MOST_SNAPSHOTS = 3
 
@@ -9,14 +11,14 @@ _MOST_SNAPSHOTS = 3
 class _Snapshot(NamedTuple):
     length: int  # How many of its tokens the text still begins with.
     furthest: int
-    state: bytes | memoryview
+    number: int = -1  # Of the program's copy. The present state has none.
 
 
 class Snapshots:
-    """Copies of ``state``, which can itself go back ``max_rewind`` tokens from the furthest."""
+    """Copies of the first ``nbytes`` of a state that can itself go back ``max_rewind`` tokens."""
 
-    def __init__(self, state: memoryview, max_rewind: int) -> None:
-        self._state, self._max_rewind = state, max_rewind
+    def __init__(self, program: Program, nbytes: int, max_rewind: int) -> None:
+        self._program, self._nbytes, self._max_rewind = program, nbytes, max_rewind
         self._length = self._furthest = 0
         self._kept: list[_Snapshot] = []
 
@@ -32,7 +34,7 @@ class Snapshots:
             if source is None:
                 raise ValueError(f"the program's state can't go on from position {position}")
             self._length = 0  # In case the copy is interrupted.
-            self._state[:] = source.state
+            self._program._restore_state(source.number)
             self._furthest = source.furthest
         cut = (it._replace(length=self._reach(it, position)) for it in self._kept)
         self._kept = [it for it in cut if it.length > 0]
@@ -44,10 +46,12 @@ class Snapshots:
     def take(self) -> None:
         if len(self._kept) == _MOST_SNAPSHOTS:
             del self._kept[1]
-        self._kept.append(self._present()._replace(state=bytes(self._state)))
+        number = min(set(range(_MOST_SNAPSHOTS)) - {it.number for it in self._kept})
+        self._program._save_state(number, self._nbytes)
+        self._kept.append(self._present()._replace(number=number))
 
     def _present(self) -> _Snapshot:
-        return _Snapshot(self._length, self._furthest, self._state)
+        return _Snapshot(self._length, self._furthest)
 
     def _reach(self, snapshot: _Snapshot, wanted: int) -> int:
         position = min(snapshot.length, wanted)

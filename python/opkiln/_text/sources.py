@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import warnings
 from typing import Any
@@ -16,6 +17,9 @@ from opkiln._checkpoints.origin import source_of
 from opkiln._checkpoints.source import open_adapter
 from opkiln._checkpoints.text_only import text_adapter
 from opkiln._models.build import build_decoder
+from opkiln._models.families import spec_of
+from opkiln._models.fused import FusedDecoder
+from opkiln._models.spec import NotFusable
 from opkiln._models.towers import text_model_of
 from opkiln._quant.adapted import attach_updates, detach_peft_updates
 from opkiln._quant.aqlm import AqlmLinear
@@ -116,8 +120,8 @@ def _text_model(
     cache_dtype: torch.dtype,
     settings_name: str,
 ) -> TextModel:
-    if device.type == "cuda" and model.dtype == torch.float32:
-        model.bfloat16()  # The tensor cores take only 16-bit activations.
+    if device.type == "cuda":
+        _narrow_for_cuda(model)
     decoder = build_decoder(model.to(device), context, cache_dtype)
     settings = model.generation_config
     # The places that name stop tokens often disagree.
@@ -130,4 +134,22 @@ def _text_model(
         stop_strings = check_stop_strings("stop_strings", settings.stop_strings or ())
     except (TypeError, ValueError) as error:
         raise ValueError(f"{settings_name}: {error}") from None
-    return TextModel(name, decoder, codec, stop_tokens, stop_strings, penalties)
+    opened = TextModel(name, decoder, codec, stop_tokens, stop_strings, penalties)
+    if device.type == "cuda" or decoder.why_not_fused:
+        return opened
+    return dataclasses.replace(
+        opened, for_cuda=functools.partial(_for_cuda, model, decoder.context)
+    )
+
+
+def _narrow_for_cuda(model: Any) -> Any:
+    """The tensor cores take only 16-bit activations."""
+    return model.bfloat16() if model.dtype == torch.float32 else model
+
+
+def _for_cuda(model: Any, context: int) -> FusedDecoder:
+    try:
+        spec = spec_of(_narrow_for_cuda(_sharing_weights(model, moves=False)))
+        return FusedDecoder(dataclasses.replace(spec, target="cuda"), context)
+    except NotFusable as reason:
+        raise ValueError(f"device: {type(model).__name__} can't run on CUDA: {reason}") from None

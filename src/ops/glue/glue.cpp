@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/glue/one_sequence.h"
 #include "ops/indices.h"
 #include "ops/runs.h"
 
@@ -96,12 +97,6 @@ Status take_runs(const TakeRunsArgs& args, Context& /*context*/) {
   }
   return Status::success();
 }
-
-struct OneSequenceArgs {
-  TensorView tokens;
-  TensorView flat;
-  TensorView last;
-};
 
 Status one_sequence(const OneSequenceArgs& args, Context& /*context*/) {
   std::copy_n(args.tokens.as<int64_t>(), args.flat.numel(), args.flat.as<int64_t>());

@@ -32,7 +32,8 @@ else()
 endif()
 
 # Python loads it as a shared library. An app links it statically, beside its one runtime.
-set(sources adapter.cpp delegate.cpp needs.cpp tensors.cpp ../metal/command_list.cpp
+set(sources adapter.cpp delegate.cpp needs.cpp tensors.cpp weights.cpp ../cuda/driver.cpp
+  ../cuda/follow_up.cpp ../cuda/graph_host.cpp ../cuda/memory.cpp ../metal/command_list.cpp
   ../metal/graph_host.cpp)
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   add_library(opkiln_executorch SHARED ${sources})
@@ -40,7 +41,7 @@ else()
   add_library(opkiln_executorch STATIC ${sources})
 endif()
 target_link_libraries(opkiln_executorch PUBLIC opkiln::headers opkiln_executorch_runtime
-                                        PRIVATE opkiln_graph opkiln_metal_gpu)
+                                        PRIVATE opkiln_graph opkiln_metal_gpu ${CMAKE_DL_LIBS})
 if(MAX_KERNEL_NUM)
   target_compile_definitions(opkiln_executorch PRIVATE MAX_KERNEL_NUM=${MAX_KERNEL_NUM})
 endif()

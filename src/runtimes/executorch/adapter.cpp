@@ -11,6 +11,7 @@
 
 #include "core/call.h"
 #include "core/registry.h"
+#include "runtimes/cuda/driver.h"
 #include "runtimes/executorch/adapter.h"
 #include "runtimes/executorch/delegate.h"
 #include "runtimes/executorch/dtypes.h"
@@ -222,7 +223,7 @@ void report_error(std::string text) {
 Status register_with_executorch(const detail::OpTable* library) {
   namespace adapter = executorch_runtime;
   ::executorch::runtime::runtime_init();
-  OPKILN_TRY(adapter::register_delegate());
+  OPKILN_TRY(adapter::register_delegates());
   return adapter::registry().add(
       library, {adapter::is_taken, adapter::install, core::BackwardOps::kMayBeAbsent});
 }
@@ -234,6 +235,11 @@ const char* take_executorch_error() {
 }
 
 const char* why_not_on_metal() { return metal::gpu::why_unavailable(); }
+
+const char* why_not_on_cuda() {
+  const bool has_kernels = executorch_runtime::registry().serves(Device::kCuda);
+  return has_kernels ? cuda::why_unavailable() : "opkiln was built without CUDA";
+}
 
 const char* explain_missing_operators(const void* program, size_t size) {
   thread_local std::string text;

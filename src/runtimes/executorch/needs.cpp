@@ -38,7 +38,7 @@ std::string operator_remedy(const std::string& name) {
 }
 
 std::string delegate_remedy(const std::string& name) {
-  if (name == kMetalDelegate) return "call opkiln::register_with_executorch first";
+  if (is_own_delegate(name)) return "call opkiln::register_with_executorch first";
   return name == "XnnpackBackend"
              ? "link executorch::backend_xnnpack (xnnpack_backend in a source build)"
              : "link this delegate's library, or export without its partitioner";
@@ -82,7 +82,7 @@ Status find_needs(const void* program, size_t size, std::vector<Need>& needs) {
     for (const auto delegate : buffer.tables(plan, schema::plan::kDelegates)) {
       const std::string name =
           *delegates.insert(buffer.name(delegate, schema::delegate::kId)).first;
-      if (name == kMetalDelegate) add_graph_operators(buffer, delegate, delegated);
+      if (is_own_delegate(name)) add_graph_operators(buffer, delegate, delegated);
     }
   }
   OPKILN_REQUIRE(!buffer.damaged(), "is truncated or damaged");

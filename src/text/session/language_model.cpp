@@ -75,4 +75,8 @@ int64_t LanguageModel::context() const noexcept {
   return state_ != nullptr ? state_->session.model().context() : 0;
 }
 
+const char* LanguageModel::notice() const noexcept {
+  return state_ != nullptr ? state_->program.notice().c_str() : "";
+}
+
 }  // namespace opkiln

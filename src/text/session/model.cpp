@@ -124,10 +124,8 @@ void TextModel::read_rewind_limit() {
   max_rewind_ = std::min(read_one("opkiln_max_rewind", context_), context_);
   if (max_rewind_ < 0) throw damaged("opkiln_max_rewind");
   if (!program_.has_method("opkiln_max_rewind")) return;
-  const auto size = static_cast<size_t>(read_count("opkiln_fleeting_bytes"));
-  const executorch_runtime::Bytes state = program_.state("forward");
-  if (size > state.size) throw damaged("opkiln_fleeting_bytes");
-  fleeting_state_ = {state.data, size};
+  fleeting_bytes_ = read_count("opkiln_fleeting_bytes");
+  if (fleeting_bytes_ > program_.state_bytes("forward")) throw damaged("opkiln_fleeting_bytes");
 }
 
 std::runtime_error TextModel::damaged(const std::string& what) const {

@@ -27,8 +27,10 @@ class TextModel {
 
   // How many tokens the state can go back, from the furthest that it has held since position 0.
   int64_t max_rewind() const { return max_rewind_; }
-  // The part of the state that sets that limit. It is empty if there is none.
-  executorch_runtime::Bytes fleeting_state() const { return fleeting_state_; }
+  // If there is such a limit, these copy the part of the state that sets it.
+  bool has_snapshots() const { return fleeting_bytes_ > 0; }
+  void save(int64_t snapshot) { program_.save_state("forward", snapshot, fleeting_bytes_); }
+  void restore(int64_t snapshot) { program_.restore_state("forward", snapshot); }
 
   // Says how long the text is about to be.
   void expect_length(int64_t length);
@@ -55,7 +57,7 @@ class TextModel {
   int64_t max_tokens_;
   int64_t vocabulary_size_ = 0;
   int64_t max_rewind_ = 0;
-  executorch_runtime::Bytes fleeting_state_;
+  int64_t fleeting_bytes_ = 0;
   Tokens stop_tokens_;
   std::vector<std::string> stop_strings_;
   Penalties penalties_;

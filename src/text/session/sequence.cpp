@@ -28,7 +28,7 @@ void Sequence::go_back(int64_t wanted) {
     best = checkpoint;
   }
   if (best != nullptr) {
-    std::copy(best->state.begin(), best->state.end(), model_.fleeting_state().data);
+    model_.restore(best->snapshot);
     furthest_ = best->position + model_.max_rewind();
   }
   if (kept == 0) furthest_ = 0;
@@ -36,7 +36,7 @@ void Sequence::go_back(int64_t wanted) {
 }
 
 void Sequence::expect_prompt(int64_t shared, int64_t prompt_length) {
-  if (model_.fleeting_state().size == 0) return;
+  if (!model_.has_snapshots()) return;
   if (prompt_end_.position == 0 && shared - length() >= kLeastSaving) fork_.move_to(shared);
   const int64_t end = prompt_length - kRewrittenTokens;
   prompt_end_.move_to(end - length() >= kLeastSaving ? end : length());
@@ -54,8 +54,7 @@ const float* Sequence::advance(const int64_t* tokens, int64_t count) {
   }
   for (Checkpoint* checkpoint : {&prompt_end_, &fork_}) {
     if (!is_due(*checkpoint)) continue;
-    const auto state = model_.fleeting_state();
-    checkpoint->state.assign(state.data, state.data + state.size);
+    model_.save(checkpoint->snapshot);
     checkpoint->saved = length();
   }
   furthest_ = std::max(furthest_, length() + count);  // First, as a step may fail half way.

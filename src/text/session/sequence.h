@@ -5,8 +5,6 @@
 // the last moment at which it is in reach. From anywhere else, the text is computed again.
 #pragma once
 
-#include <vector>
-
 #include "text/session/model.h"
 
 namespace opkiln::text {
@@ -30,9 +28,9 @@ class Sequence {
 
  private:
   struct Checkpoint {
+    int64_t snapshot;      // The number of its copy.
     int64_t position = 0;  // What it keeps in reach. At 0 it is idle.
     int64_t saved = 0;     // How many tokens the copy holds, or 0 before it is made.
-    std::vector<uint8_t> state;
 
     void move_to(int64_t next);
   };
@@ -40,8 +38,8 @@ class Sequence {
   TextModel& model_;
   Tokens tokens_;
   int64_t furthest_ = 0;
-  Checkpoint prompt_end_;  // For the next turn, since a template may rewrite the last answer.
-  Checkpoint fork_;        // Where two texts parted, as after a system prompt.
+  Checkpoint prompt_end_{0};  // For the next turn, since a template may rewrite the last answer.
+  Checkpoint fork_{1};        // Where two texts parted, as after a system prompt.
 };
 
 }  // namespace opkiln::text

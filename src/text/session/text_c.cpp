@@ -164,4 +164,8 @@ int64_t opkiln_context(const opkiln_model* model) {
   return model != nullptr ? model->model.context() : 0;
 }
 
+const char* opkiln_notice(const opkiln_model* model) {
+  return model != nullptr ? model->model.notice() : "";
+}
+
 void opkiln_free(opkiln_model* model) { delete model; }

@@ -129,6 +129,7 @@ void answer_each_line(LanguageModel& model) {
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   opkiln::LanguageModel model;
   EXPECT(argc >= 2 && model.load(argv[1]).ok());
+  std::fputs(model.notice(), stderr);
   if (argc > 2) {
     opkiln::answer_each_line(model);
     return 0;

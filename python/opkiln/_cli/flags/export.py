@@ -26,9 +26,9 @@ def add_parser(subcommands: Any) -> None:
     parser.add_argument(
         "--device",
         dest="target",
-        choices=["cpu", "metal"],
+        choices=["cpu", "cuda", "metal"],
         default="cpu",
-        help="where the program runs (default: cpu). One for metal runs on the CPU if it must",
+        help="where the program runs (default: cpu). One for a GPU runs on the CPU if it must",
     )
     add_cache_option(parser)
     add_adapter_option(parser)

@@ -1,5 +1,5 @@
 add_library(opkiln_program_objects OBJECT file.cpp guard.cpp memory.cpp method.cpp program.cpp
-  python.cpp signature.cpp verify.cpp verify_xnnpack.cpp)
+  python.cpp resident.cpp signature.cpp verify.cpp verify_xnnpack.cpp)
 target_link_libraries(opkiln_program_objects PRIVATE opkiln_core opkiln_executorch_runtime)
 
 # In the wheel it is part of the adapter, so that a process has one copy.

@@ -13,6 +13,7 @@
 #include "runtimes/executorch/program/file.h"
 #include "runtimes/executorch/program/guard.h"
 #include "runtimes/executorch/program/method.h"
+#include "runtimes/executorch/program/resident.h"
 #include "runtimes/executorch/program/signature.h"
 #include "runtimes/executorch/program/verify.h"
 #include "runtimes/executorch/threads.h"
@@ -31,6 +32,7 @@ struct Loaded {
   std::unique_ptr<Method> method;
   Program::Traced traced;
   Signature signature;
+  std::unique_ptr<Resident> resident;
   bool aborted = false;
 };
 
@@ -40,6 +42,22 @@ void check(et::Error error, const Guard& guard) {
   if (error != et::Error::Ok) {
     throw Damaged(guard.errors().empty() ? et::to_string(error) : guard.errors());
   }
+}
+
+// Where a method runs, if not on the device that it was exported for.
+std::string other_place(const et::MethodMeta& meta) {
+  const auto because = [](const char* device, const char* why) {
+    if (why == nullptr) return std::string();
+    return std::string(" was exported for ") + device + ", but runs on the CPU: " + why;
+  };
+  if (meta.uses_backend(kMetalDelegate)) return because("Metal", why_not_on_metal());
+  return meta.uses_backend(kCudaDelegate) ? because("CUDA", why_not_on_cuda()) : "";
+}
+
+cuda::Memory planned_state(const Method::Arenas& arenas) {
+  if (arenas.size() <= kStateArena) return {};
+  const std::shared_ptr<Pages>& pages = arenas[kStateArena];
+  return {pages, reinterpret_cast<char*>(pages->data()), static_cast<int64_t>(pages->size())};
 }
 
 // Linux's count, and 0 elsewhere.
@@ -91,6 +109,10 @@ struct Program::Parts {
                              missing);
   }
 
+  void require(const Status& status) const {
+    if (!status.ok()) throw std::runtime_error(file.path() + ": " + status.message());
+  }
+
   Method::Arenas plan_memory(const et::MethodMeta& meta) {
     Method::Arenas arenas;
     for (size_t index = 0; index < meta.num_memory_planned_buffers(); ++index) {
@@ -123,10 +145,8 @@ Program::Program(const std::string& path, bool maps, et::EventTracer* tracer)
     for (size_t index = 0; index < program->num_methods(); ++index) {
       const std::string& name = parts_->names.emplace_back(program->get_method_name(index).get());
       const auto meta = program->method_meta(name.c_str());
-      if (meta.ok() && meta->uses_backend(kMetalDelegate) && why_not_on_metal() != nullptr) {
-        parts_->notice =
-            path + " was exported for Metal, but runs on the CPU: " + why_not_on_metal();
-      }
+      const std::string place = meta.ok() ? other_place(*meta) : "";
+      if (!place.empty()) parts_->notice = path + place;
     }
     parts_->program.emplace(std::move(*program));
   });
@@ -147,7 +167,7 @@ bool Program::has_method(const std::string& method) const {
   return std::count(parts_->names.begin(), parts_->names.end(), method) != 0;
 }
 
-std::string_view Program::notice() const { return parts_->notice; }
+const std::string& Program::notice() const { return parts_->notice; }
 
 const Program::Traced& Program::load(const std::string& method) {
   const auto found = parts_->methods.find(method);
@@ -169,11 +189,21 @@ const Program::Traced& Program::load(const std::string& method) {
     const auto meta = parts_->program->method_meta(method.c_str());
     check(meta.error(), guard);
     auto loaded = std::make_unique<Method>(*meta, parts_->plan_memory(*meta), parts_->scratch);
-    check(loaded->load(*parts_->program, parts_->tracer), guard);
+    take_loaded_graph();
+    const et::Error error = loaded->load(*parts_->program, parts_->tracer);
+    const std::string ours = take_executorch_error();
+    if (error == et::Error::DelegateMemoryAllocationFailed && !ours.empty()) {
+      throw std::runtime_error(path() + " can't be loaded: " + ours);
+    }
+    check(error, guard);
+    cuda::GraphHost* graph = take_loaded_graph();
+    auto resident = graph != nullptr && meta->num_instructions() == 1
+                        ? std::make_unique<Resident>(*graph)
+                        : std::make_unique<Resident>(planned_state(loaded->arenas()));
     Traced traced = {loaded->inputs(), loaded->outputs()};
     Signature signature(traced.inputs, dimensions, constraints);
-    parts_->methods.emplace(method,
-                            Loaded{std::move(loaded), std::move(traced), std::move(signature)});
+    parts_->methods.emplace(method, Loaded{std::move(loaded), std::move(traced),
+                                           std::move(signature), std::move(resident)});
   });
   return parts_->methods.at(method).traced;
 }
@@ -183,11 +213,35 @@ void Program::expect_full_use(const std::string& method) {
   for (const auto& arena : parts_->methods.at(method).method->arenas()) arena->prefer_huge_pages();
 }
 
-Bytes Program::state(const std::string& method) {
+Resident& Program::resident(const std::string& method) {
   load(method);
-  const Method::Arenas& arenas = parts_->methods.at(method).method->arenas();
-  if (arenas.size() <= kStateArena) return {};
-  return {arenas[kStateArena]->data(), arenas[kStateArena]->size()};
+  return *parts_->methods.at(method).resident;
+}
+
+int64_t Program::state_bytes(const std::string& method) { return resident(method).state_bytes(); }
+
+void Program::save_state(const std::string& method, int64_t snapshot, int64_t bytes) {
+  parts_->require(resident(method).save(snapshot, bytes));
+}
+
+void Program::restore_state(const std::string& method, int64_t snapshot) {
+  parts_->require(resident(method).restore(snapshot));
+}
+
+bool Program::can_follow(const std::string& method, const std::string& op) {
+  return resident(method).can_follow(op);
+}
+
+void Program::start(const std::string& method, const std::vector<Value>& inputs) {
+  const Resident::Holding holding(resident(method));
+  run(method, inputs);
+}
+
+Tensor Program::follow(const std::string& method, const std::string& op,
+                       const std::vector<Tensor>& others) {
+  Tensor output = {};
+  parts_->require(resident(method).follow(op, others, output));
+  return output;
 }
 
 std::vector<Value> Program::run(const std::string& method, const std::vector<Value>& inputs) {

@@ -12,10 +12,7 @@
 
 namespace opkiln::executorch_runtime {
 
-struct Bytes {
-  uint8_t* data = nullptr;
-  size_t size = 0;
-};
+class Resident;
 
 // It prints nothing. A wrong input is an InputError, and any other failure a std::runtime_error
 // that names the file. One thread may use it at a time.
@@ -31,7 +28,7 @@ class OPKILN_EXPORT Program {
   bool has_method(const std::string& method) const;
 
   // A sentence for the user if it doesn't run on the device that it was exported for, or "".
-  std::string_view notice() const;
+  const std::string& notice() const;
 
   // What export saw going in and coming out, with each tensor's largest shape. Don't read its data.
   struct Traced {
@@ -46,14 +43,27 @@ class OPKILN_EXPORT Program {
   // read. Without it, a KV cache costs only as much memory as the text has filled.
   void expect_full_use(const std::string& method);
 
-  // The memory that lasts from one call of a method to the next, if export has set it apart.
-  Bytes state(const std::string& method);
+  // Of the memory that lasts from one call of a method to the next, if export has set it apart.
+  int64_t state_bytes(const std::string& method);
+
+  // Copies the first `bytes` of that state, on its own device. A snapshot has any number, and
+  // replaces the last one of that number.
+  void save_state(const std::string& method, int64_t snapshot, int64_t bytes);
+  void restore_state(const std::string& method, int64_t snapshot);
 
   // The outputs last until the method's next call.
   std::vector<Value> run(const std::string& method, const std::vector<Value>& inputs);
 
+  // Whether a method is one graph on a GPU, behind which `op` can run there. Then these two may take
+  // the place of `run`. The op takes the method's result as a batch of one, and then `others`.
+  bool can_follow(const std::string& method, const std::string& op);
+  void start(const std::string& method, const std::vector<Value>& inputs);
+  Tensor follow(const std::string& method, const std::string& op, const std::vector<Tensor>& others);
+
  private:
   struct Parts;
+  Resident& resident(const std::string& method);
+
   std::unique_ptr<Parts> parts_;
 };
 

@@ -79,7 +79,8 @@ extern "C" {
 OPKILN_EXPORT const char* opkiln_program_open(int64_t* result, const char* path, bool maps) {
   return answer(result, [&] {
     auto* program = new Program(path, maps);
-    std::vector<Value> values = {int64_t{reinterpret_cast<intptr_t>(program)}, program->notice()};
+    std::vector<Value> values = {int64_t{reinterpret_cast<intptr_t>(program)},
+                                 std::string_view(program->notice())};
     for (const std::string_view name : program->method_names()) values.emplace_back(name);
     return values;
   });
@@ -101,13 +102,24 @@ OPKILN_EXPORT const char* opkiln_program_load(int64_t* result, Program* program,
   });
 }
 
-// Gives the address and the size of a method's state.
-OPKILN_EXPORT const char* opkiln_program_state(int64_t* result, Program* program,
-                                               const char* method) {
+// These three concern the state of forward.
+OPKILN_EXPORT const char* opkiln_program_state_bytes(int64_t* result, Program* program) {
+  return answer(result, [&] { return std::vector<Value>{program->state_bytes("forward")}; });
+}
+
+OPKILN_EXPORT const char* opkiln_program_save_state(int64_t* result, Program* program,
+                                                    int64_t snapshot, int64_t bytes) {
   return answer(result, [&] {
-    const Bytes state = program->state(method);
-    return std::vector<Value>{int64_t{reinterpret_cast<intptr_t>(state.data)},
-                              static_cast<int64_t>(state.size)};
+    program->save_state("forward", snapshot, bytes);
+    return std::vector<Value>();
+  });
+}
+
+OPKILN_EXPORT const char* opkiln_program_restore_state(int64_t* result, Program* program,
+                                                       int64_t snapshot) {
+  return answer(result, [&] {
+    program->restore_state("forward", snapshot);
+    return std::vector<Value>();
   });
 }
 
