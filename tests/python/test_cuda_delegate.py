@@ -71,17 +71,30 @@ def exported(family, folder, context):
     return model, twin, path
 
 
+def in_runner(path, prompt, *flags):
+    listed = ",".join(map(str, prompt))
+    done = run_runner(path, "--tokens", listed, "-n", 40, "--ignore-stop", "--json", *flags)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)["tokens"]
+
+
 @pytest.mark.parametrize("family", ["llama3", "qwen3", "gemma3", "mixtral", "qwen3_5", "lfm2"])
 def test_a_language_model_gives_pytorchs_tokens(family, tmp_path):
     model, _, path = exported(family, tmp_path, 512)
     prompt, on_gpu = ids(70, 0), opkiln.LanguageModel(model, "cuda")
     expected = on_gpu.generate(prompt, 40, ignore_stop=True).tokens
-    done = run_runner(
-        path, "--tokens", ",".join(map(str, prompt)), "-n", 40, "--ignore-stop", "--json"
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert json.loads(done.stdout)["tokens"] == expected
+    assert in_runner(path, prompt) == expected
     assert opkiln.LanguageModel(path).generate(prompt, 40, ignore_stop=True).tokens == expected
+
+
+def test_opkiln_run_samples_on_the_gpu_as_python_does(tmp_path):
+    path, prompt = exported("llama3", tmp_path, 64)[2], ids(9, 0)
+    settings = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.3, "seed": 7}
+    flags = [
+        it for name, value in settings.items() for it in (f"--{name.replace('_', '-')}", value)
+    ]
+    expected = opkiln.LanguageModel(path).generate(prompt, 40, ignore_stop=True, **settings)
+    assert in_runner(path, prompt, *flags) == expected.tokens
 
 
 def test_a_decode_step_is_one_launch_and_moves_no_weights(tmp_path):

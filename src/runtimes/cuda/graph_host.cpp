@@ -32,7 +32,7 @@ std::vector<bool> find_values_read_on_gpu(const graph::Executor& executor) {
 }  // namespace
 
 GraphHost::~GraphHost() {
-  if (stream_ != nullptr) driver().cuStreamSynchronize(stream());
+  if (stream_ != nullptr) static_cast<void>(wait());
 }
 
 Status GraphHost::load(graph::Executor& executor, bool has_gpu, const FetchWeight& fetch_weight) {
@@ -86,10 +86,13 @@ Status GraphHost::bind_values(const std::vector<bool>& is_read_on_gpu,
 
 Status GraphHost::run(const std::vector<TensorView>& inputs, Isa isa,
                       const PlaceOutput& place_output) {
+  bool is_replay = false;
   const auto steps = [&] {
     Shapes shapes;
     OPKILN_TRY(bind_inputs(inputs, shapes));
-    OPKILN_TRY(launch(shapes, isa));
+    is_replay = find_recording(shapes, isa);
+    OPKILN_TRY(is_replay ? replay() : run_calls(isa));
+    if (!is_replay) last_shapes_ = std::move(shapes);
     return holds_results_ ? Status::success() : deliver(place_output);
   };
   cpu_scratch_.trim();
@@ -97,8 +100,7 @@ Status GraphHost::run(const std::vector<TensorView>& inputs, Isa isa,
   const CurrentGpu gpu;
   OPKILN_TRY(gpu.status());
   const Status status = steps();
-  const bool was_replayed = status.ok() && last_shapes_.empty() && !recordings_.empty();
-  if (holds_results_ && was_replayed) return status;
+  if (holds_results_ && is_replay && status.ok()) return status;
   const Status finished = wait();
   if (gpu_scratch_.trim()) recordings_.clear();
   return status.ok() ? finished : status;
@@ -122,17 +124,16 @@ Status GraphHost::bind_inputs(const std::vector<TensorView>& inputs, Shapes& sha
 
 // Shapes that come twice in a row, as a decode step's do, are recorded. By then their kernels have
 // been loaded and their scratch allocated, both of which a capture forbids.
-Status GraphHost::launch(const Shapes& shapes, Isa isa) {
+bool GraphHost::find_recording(const Shapes& shapes, Isa isa) {
   const bool is_repeat = std::exchange(last_shapes_, {}) == shapes && !shapes.empty();
   const auto found = std::find_if(recordings_.begin(), recordings_.end(),
                                   [&](const Recording& it) { return it.shapes == shapes; });
-  if (found != recordings_.end()) {
-    std::rotate(recordings_.begin(), found, found + 1);
-  } else if (!can_record_ || !is_repeat || !record(shapes, isa)) {
-    OPKILN_TRY(run_calls(isa));
-    last_shapes_ = shapes;
-    return Status::success();
-  }
+  if (found == recordings_.end()) return can_record_ && is_repeat && record(shapes, isa);
+  std::rotate(recordings_.begin(), found, found + 1);
+  return true;
+}
+
+Status GraphHost::replay() {
   outputs_ = recordings_.front().outputs;
   return check(driver().cuGraphLaunch(recordings_.front().launches.get(), stream()),
                "launch a CUDA graph");
@@ -238,6 +239,7 @@ Status GraphHost::transfer(void* target, const void* source, int64_t bytes) {
 }
 
 Status GraphHost::wait() {
+  const CurrentGpu gpu;
   return check(driver().cuStreamSynchronize(stream()), "finish the GPU's work");
 }
 

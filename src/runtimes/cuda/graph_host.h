@@ -72,8 +72,10 @@ class GraphHost : public graph::Host {
 
   Status bind_values(const std::vector<bool>& is_read_on_gpu, const FetchWeight& fetch_weight);
   Status bind_inputs(const std::vector<TensorView>& inputs, Shapes& shapes);
-  Status launch(const Shapes& shapes, Isa isa);
+  // If these two succeed, that recording is the first.
+  bool find_recording(const Shapes& shapes, Isa isa);
   bool record(const Shapes& shapes, Isa isa);
+  Status replay();
   Status run_calls(Isa isa);
   Status deliver(const PlaceOutput& place_output);
   Status stage(TensorView& view, bool is_written);

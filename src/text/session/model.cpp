@@ -14,6 +14,7 @@ using executorch_runtime::Value;
 // The constant methods are those of python/opkiln/_text/methods.py.
 constexpr const char* kVersion = "opkiln_text_version";
 constexpr int64_t kCurrentVersion = 2;
+constexpr const char* kSampleRows = "opkiln::_sample_rows";
 
 // Null unless the values are one tensor of that type.
 const Tensor* only_tensor(const std::vector<Value>& values, ScalarType type) {
@@ -40,24 +41,33 @@ TextModel::TextModel(Program& program)
     if (!text.empty()) stop_strings_.emplace_back(text);
   }
   read_rewind_limit();
+  can_hold_logits_ = program.can_follow("forward", kSampleRows);
 }
 
 void TextModel::expect_length(int64_t length) {
   if (2 * length >= context_) program_.expect_full_use("forward");
 }
 
-const float* TextModel::step(const int64_t* tokens, int64_t count, int64_t position) {
+const float* TextModel::step(const int64_t* tokens, int64_t count, int64_t position, bool holds) {
   const Shape shape = version_ == 1 ? Shape{count} : Shape{1, count};
+  const std::vector<Value> inputs = {Tensor{ScalarType::Long, shape, tokens},
+                                     Tensor{ScalarType::Long, {1}, &position}};
   try {
-    const std::vector<Value> outputs = program_.run(
-        "forward",
-        {Tensor{ScalarType::Long, shape, tokens}, Tensor{ScalarType::Long, {1}, &position}});
+    if (holds) {
+      program_.start("forward", inputs);
+      return nullptr;
+    }
+    const std::vector<Value> outputs = program_.run("forward", inputs);
     const Tensor* logits = only_tensor(outputs, ScalarType::Float);
     if (logits == nullptr || logits->numel() != vocabulary_size_) throw damaged("forward");
     return static_cast<const float*>(logits->data);
   } catch (const executorch_runtime::InputError&) {
     throw damaged("forward");
   }
+}
+
+const int64_t* TextModel::sample_held(const std::vector<Tensor>& others) {
+  return static_cast<const int64_t*>(program_.follow("forward", kSampleRows, others).data);
 }
 
 template <class T>

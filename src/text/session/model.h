@@ -36,7 +36,13 @@ class TextModel {
   void expect_length(int64_t length);
 
   // Takes at most max_tokens(). Returns the logits after the last, which last until the next call.
-  const float* step(const int64_t* tokens, int64_t count, int64_t position);
+  // If it `holds` them, it returns null and leaves them on the GPU.
+  const float* step(const int64_t* tokens, int64_t count, int64_t position, bool holds);
+
+  bool can_hold_logits() const { return can_hold_logits_; }
+  // The op _sample_rows on the held logits, with its other inputs. Gives a token and a count of
+  // draws.
+  const int64_t* sample_held(const std::vector<executorch_runtime::Tensor>& others);
 
  private:
   // Each of a constant method's results, or none if the program lacks the method.
@@ -58,6 +64,7 @@ class TextModel {
   int64_t vocabulary_size_ = 0;
   int64_t max_rewind_ = 0;
   int64_t fleeting_bytes_ = 0;
+  bool can_hold_logits_ = false;
   Tokens stop_tokens_;
   std::vector<std::string> stop_strings_;
   Penalties penalties_;

@@ -1,12 +1,14 @@
 #include "text/session/sampler.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <random>
 #include <stdexcept>
 
 #include "core/call.h"
 #include "opkiln/executorch.h"
-#include "runtimes/executorch/program/memory.h"
+#include "ops/sample/sample_rows.h"
+#include "text/session/model.h"
 
 namespace opkiln::text {
 namespace {
@@ -99,17 +101,51 @@ Sampler::Sampler(const GenerateOptions& options, Penalties own, Tokens prompt, T
 
 int64_t Sampler::pick(const float* logits, int64_t count) {
   const Tokens suppressed = suppressed_now();
-  const bool penalizes = settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
-                         settings_.frequency_penalty != 0 || settings_.no_repeat_ngram_size != 0 ||
-                         !suppressed.empty();
   const auto list = [](const Tokens& tokens, bool is_used) {
     return is_used ? std::optional(vector_view(tokens.data(), DType::kInt64, tokens.size()))
                    : std::nullopt;
   };
   settings_.logits = vector_view(logits, DType::kFloat32, count);
-  settings_.history = list(history_, penalizes);
+  settings_.history = list(history_, penalizes(suppressed));
   settings_.suppressed = list(suppressed, !suppressed.empty());
   return history_.emplace_back(sample(settings_));
+}
+
+int64_t Sampler::pick_held(TextModel& model) {
+  using ::executorch::aten::ScalarType;
+  const Tokens suppressed = suppressed_now();
+  Tokens tokens = penalizes(suppressed) ? history_ : Tokens();
+  double row[ops::kColumns] = {};
+  row[ops::kTemperature] = settings_.temperature;
+  row[ops::kTopP] = settings_.top_p;
+  row[ops::kMinP] = settings_.min_p;
+  row[ops::kRepetitionPenalty] = settings_.repetition_penalty;
+  row[ops::kPresencePenalty] = settings_.presence_penalty;
+  row[ops::kFrequencyPenalty] = settings_.frequency_penalty;
+  row[ops::kTopK] = static_cast<double>(std::min(settings_.top_k, model.vocabulary_size()));
+  row[ops::kSeed] = static_cast<double>(settings_.seed);
+  row[ops::kNoRepeatNgramSize] = static_cast<double>(settings_.no_repeat_ngram_size);
+  row[ops::kPromptLength] = static_cast<double>(settings_.prompt_length);
+  row[ops::kDraws] = static_cast<double>(settings_.draws);
+  row[ops::kHistoryCount] = static_cast<double>(tokens.size());
+  row[ops::kSuppressedCount] = static_cast<double>(suppressed.size());
+  tokens.insert(tokens.end(), suppressed.begin(), suppressed.end());
+
+  std::vector<executorch_runtime::Tensor> others = {{ScalarType::Double, {1, ops::kColumns}, row}};
+  if (!tokens.empty()) {
+    others.push_back({ScalarType::Long, {static_cast<int64_t>(tokens.size())}, tokens.data()});
+  }
+  const int64_t* choice = model.sample_held(others);
+  if (choice[0] < 0)
+    throw std::runtime_error("the model's logits hold NaN or infinity, or every token is banned");
+  settings_.draws = choice[1];
+  return history_.emplace_back(choice[0]);
+}
+
+bool Sampler::penalizes(const Tokens& suppressed) const {
+  return settings_.repetition_penalty != 1 || settings_.presence_penalty != 0 ||
+         settings_.frequency_penalty != 0 || settings_.no_repeat_ngram_size != 0 ||
+         !suppressed.empty();
 }
 
 Tokens Sampler::suppressed_now() const {

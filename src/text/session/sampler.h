@@ -19,6 +19,8 @@ struct Penalties {
   Tokens begin_suppress_tokens;
 };
 
+class TextModel;
+
 // Every failure is a std::runtime_error.
 class Sampler {
  public:
@@ -26,8 +28,11 @@ class Sampler {
   Sampler(const GenerateOptions& options, Penalties own, Tokens prompt, Tokens stop_tokens);
 
   int64_t pick(const float* logits, int64_t count);
+  // The same token, from the logits that the model holds on the GPU.
+  int64_t pick_held(TextModel& model);
 
  private:
+  bool penalizes(const Tokens& suppressed) const;
   Tokens suppressed_now() const;
 
   ops::SampleArgs settings_;

@@ -42,7 +42,7 @@ void Sequence::expect_prompt(int64_t shared, int64_t prompt_length) {
   prompt_end_.move_to(end - length() >= kLeastSaving ? end : length());
 }
 
-const float* Sequence::advance(const int64_t* tokens, int64_t count) {
+const float* Sequence::advance(const int64_t* tokens, int64_t count, bool holds) {
   count = std::min(count, model_.max_tokens());
   const auto is_due = [&](const Checkpoint& checkpoint) {
     return checkpoint.position > 0 && checkpoint.saved == 0 &&
@@ -58,7 +58,7 @@ const float* Sequence::advance(const int64_t* tokens, int64_t count) {
     checkpoint->saved = length();
   }
   furthest_ = std::max(furthest_, length() + count);  // First, as a step may fail half way.
-  const float* logits = model_.step(tokens, count, length());
+  const float* logits = model_.step(tokens, count, length(), holds);
   tokens_.insert(tokens_.end(), tokens, tokens + count);
   return logits;
 }

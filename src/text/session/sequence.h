@@ -23,8 +23,8 @@ class Sequence {
   void expect_prompt(int64_t shared, int64_t prompt_length);
 
   // Runs one step, of at least the first of these tokens. Returns the logits after the last it
-  // took.
-  const float* advance(const int64_t* tokens, int64_t count);
+  // took, as TextModel::step does.
+  const float* advance(const int64_t* tokens, int64_t count, bool holds = false);
 
  private:
   struct Checkpoint {

@@ -91,11 +91,9 @@ Generation Session::generate(Tokens prompt, const GenerateOptions& options,
   result.prompt = std::move(prompt);
   Answer answer(model_.codec(), std::move(stops), on_text, result);
 
-  const auto next = [&](auto compute_logits, double& seconds) {
+  const auto timed = [](auto find_token, double& seconds) {
     const Clock::time_point start = Clock::now();
-    const float* logits = compute_logits();
-    std::optional<int64_t> token;
-    if (logits != nullptr) token = sampler.pick(logits, model_.vocabulary_size());
+    const std::optional<int64_t> token = find_token();
     seconds += seconds_since(start);
     return token;
   };
@@ -111,12 +109,12 @@ Generation Session::generate(Tokens prompt, const GenerateOptions& options,
   };
 
   model_.expect_length(length_of(result.prompt));
-  auto token =
-      next([&] { return prefill(result.prompt, result.cached_tokens); }, result.prefill_seconds);
+  auto token = timed([&] { return pick(sampler, prefill(result.prompt, result.cached_tokens)); },
+                     result.prefill_seconds);
   if (after_prefill) after_prefill();
   std::optional<StopReason> reason;
   while (!(reason = take(token))) {
-    token = next([&] { return extend(&result.tokens.back(), 1); }, result.decode_seconds);
+    token = timed([&] { return decode(sampler, result.tokens.back()); }, result.decode_seconds);
     ++result.decode_steps;
   }
   answer.finish();
@@ -166,6 +164,19 @@ void Session::check_has_tokenizer() const {
   } catch (const std::runtime_error& why) {
     throw std::runtime_error(model_.path() + ": " + why.what() + "; give the prompt as token ids");
   }
+}
+
+std::optional<int64_t> Session::pick(Sampler& sampler, const float* logits) const {
+  if (logits == nullptr) return std::nullopt;
+  return sampler.pick(logits, model_.vocabulary_size());
+}
+
+std::optional<int64_t> Session::decode(Sampler& sampler, int64_t token) {
+  if (!model_.can_hold_logits() || std::getenv("TEMP_CPU_PICK"))
+    return pick(sampler, extend(&token, 1));
+  if (is_cancelled_) return std::nullopt;
+  sequence_.advance(&token, 1, /*holds=*/true);
+  return sampler.pick_held(model_);
 }
 
 const float* Session::prefill(const Tokens& prompt, int64_t& kept) {

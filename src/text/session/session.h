@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 
 #include "opkiln/text.h"
 #include "text/session/model.h"
@@ -36,6 +37,9 @@ class Session {
   void check_request(const Tokens& prompt, const GenerateOptions& options) const;
   void check_stop_strings(const std::vector<std::string>& stops) const;
   void check_has_tokenizer() const;
+  // Both return the next token, or none if they are cancelled.
+  std::optional<int64_t> pick(Sampler& sampler, const float* logits) const;
+  std::optional<int64_t> decode(Sampler& sampler, int64_t token);
   // Both return the last token's logits, or null if they are cancelled. The first runs what the
   // cache lacks of a prompt, and the second runs tokens after all that it holds.
   const float* prefill(const Tokens& prompt, int64_t& kept);

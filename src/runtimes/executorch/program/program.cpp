@@ -54,6 +54,13 @@ std::string other_place(const et::MethodMeta& meta) {
   return meta.uses_backend(kCudaDelegate) ? because("CUDA", why_not_on_cuda()) : "";
 }
 
+bool is_one_call(const et::MethodMeta& meta) {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // It is marked as experimental.
+  return meta.num_instructions() == 1;
+#pragma GCC diagnostic pop
+}
+
 cuda::Memory planned_state(const Method::Arenas& arenas) {
   if (arenas.size() <= kStateArena) return {};
   const std::shared_ptr<Pages>& pages = arenas[kStateArena];
@@ -197,7 +204,7 @@ const Program::Traced& Program::load(const std::string& method) {
     }
     check(error, guard);
     cuda::GraphHost* graph = take_loaded_graph();
-    auto resident = graph != nullptr && meta->num_instructions() == 1
+    auto resident = graph != nullptr && is_one_call(*meta)
                         ? std::make_unique<Resident>(*graph)
                         : std::make_unique<Resident>(planned_state(loaded->arenas()));
     Traced traced = {loaded->inputs(), loaded->outputs()};

@@ -54,11 +54,12 @@ class OPKILN_EXPORT Program {
   // The outputs last until the method's next call.
   std::vector<Value> run(const std::string& method, const std::vector<Value>& inputs);
 
-  // Whether a method is one graph on a GPU, behind which `op` can run there. Then these two may take
-  // the place of `run`. The op takes the method's result as a batch of one, and then `others`.
+  // Whether a method is one graph on a GPU, behind which `op` can run there. Then these two may
+  // take the place of `run`. The op takes the method's result as a batch of one, and then `others`.
   bool can_follow(const std::string& method, const std::string& op);
   void start(const std::string& method, const std::vector<Value>& inputs);
-  Tensor follow(const std::string& method, const std::string& op, const std::vector<Tensor>& others);
+  Tensor follow(const std::string& method, const std::string& op,
+                const std::vector<Tensor>& others);
 
  private:
   struct Parts;
