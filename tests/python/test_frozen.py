@@ -127,3 +127,12 @@ def test_a_text_program_of_format_2(name):
         [(7 * i + 3) % 48 for i in range(20)]
     )
     assert relative_error(logits, load_file(DATA / "v2.expected")[name]) < 2e-3
+
+
+@needs_executorch
+@pytest.mark.filterwarnings("ignore:.*exported for CUDA")
+def test_a_text_program_for_cuda():
+    """Its activations are bfloat16, and those of the expected logits were float32."""
+    model = opkiln.LanguageModel(DATA / "text_cuda_v2.pte")
+    logits = model.logits([(7 * i + 3) % 48 for i in range(20)])
+    assert relative_error(logits, load_file(DATA / "text_cuda_v2.expected")["logits"]) < 0.03

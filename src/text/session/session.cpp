@@ -172,8 +172,7 @@ std::optional<int64_t> Session::pick(Sampler& sampler, const float* logits) cons
 }
 
 std::optional<int64_t> Session::decode(Sampler& sampler, int64_t token) {
-  if (!model_.can_hold_logits() || std::getenv("TEMP_CPU_PICK"))
-    return pick(sampler, extend(&token, 1));
+  if (!model_.can_hold_logits()) return pick(sampler, extend(&token, 1));
   if (is_cancelled_) return std::nullopt;
   sequence_.advance(&token, 1, /*holds=*/true);
   return sampler.pick_held(model_);
