@@ -90,8 +90,8 @@ LFM2 = {
     "block_auto_adjust_ff_dim": False,
 }
 RECURRENT = {"qwen3_5": ("qwen3_5_text", QWEN3_5), "lfm2": ("lfm2", LFM2)}
-# They need ops, or forms of attention, that have no CUDA kernel.
-CPU_ONLY = ("gemma2", "gemma4", "gemma4_12b", "ministral3", "phi4_mini")
+# They need ops that have no CUDA kernel.
+CPU_ONLY = ("gemma2", "gemma4", "gemma4_12b")
 
 
 def tiny_model(family="llama3", **changes):

@@ -194,8 +194,8 @@ OPKILN_OP(_attention, AttentionArgs) {
   op.input(&Args::position, "position", "[...]", DType::kInt64, kRunsDoc);
   op.mutated(&Args::key_cache, "key_cache", "[G, B, D, 16]", DType::kFloat16 | DType::kInt8,
              "Keys, in blocks of 16 positions. What no call has written is never used. "
-             "A position past its end is an error, or gives zeros on a GPU. In int8, which only a "
-             "CPU takes, D is a head size and 4 more, for a scale.");
+             "A position past its end is an error, or gives zeros on a GPU. In int8, which Metal "
+             "doesn't take, D is a head size and 4 more, for a scale.");
   op.mutated(&Args::value_cache, "value_cache", "[G, 16 * B, D]", dtype_of("key_cache"), "Values.");
   op.scalar(&Args::heads, "heads", "How many queries a token has.").range(1, kMaxHeads);
   op.scalar(&Args::scale, "scale", "Multiplies the scores.");

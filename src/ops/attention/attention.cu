@@ -1,239 +1,130 @@
-// Three kernels: one rotates and writes the cache, one attends, and one merges the splits if there
-// are several. Their grids don't depend on the position, so a CUDA graph serves every step.
+// Which kernels a step takes. That and their grids follow from its shapes alone, so a CUDA graph
+// serves every step of those shapes, whatever its runs and pages are.
 #include <algorithm>
-#include <cmath>
 
-#include "ops/attention/attend.cuh"
-#include "ops/attention/decode.cuh"
-#include "ops/attention/rotary_angles.h"
+#include "ops/attention/problem.cuh"
 
 namespace opkiln::ops {
+namespace attend {
 namespace {
 
-using namespace attend;
+// Up to here, decoding each token of a run costs less than prefill's launches.
+constexpr int kMostDecodedTokens = 4;
 
-constexpr int kMostSplits = kWarpSize;
-constexpr int kMostFeatures = 256;  // Of a head.
-
-__global__ void __launch_bounds__(kThreads)
-    angles_kernel(int64_t count, int64_t pairs, const int64_t* position, const float* frequencies,
-                  float gain, float* angles) {
+// A block for each row and a thread for each two features, which adds the splits in their order.
+// The bound of one block lets it have the registers to load them all at once.
+__global__ void __launch_bounds__(kMaxHeadSize / 2, 1)
+    merge_kernel(const Problem problem, bool only_lone) {
+  const Splits& splits = problem.splits;
+  const int size = problem.shape.size;
+  const int feature = min(2 * static_cast<int>(threadIdx.x), size - 2);
+  const int64_t first = problem.row_at(blockIdx.x, blockIdx.y) * splits.count;
   await_earlier_kernels();
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count;
-       index += int64_t{gridDim.x} * kThreads) {
-    write_angle(index, pairs, *position, frequencies, gain, angles);
-  }
-}
-
-Status rotary_angles_cuda(const RotaryAnglesArgs& args, Context& context) {
-  const int64_t pairs = args.frequencies.size(0);
-  const int64_t count = args.tokens.size(0) * pairs;
-  Queue queue{context};
-  OPKILN_TRY(current_features(queue.features));
-  return queue.launch({blocks_for(count, kThreads), kThreads}, angles_kernel, count, pairs,
-                      args.position.as<int64_t>(), args.frequencies.as<float>(),
-                      static_cast<float>(args.gain), args.angles.as<float>());
-}
-
-struct Gains {
-  const void* data = nullptr;
-  DType dtype = DType::kFloat32;
-
-  explicit Gains(const std::optional<TensorView>& tensor) {
-    if (!tensor) return;
-    data = tensor->data;
-    dtype = tensor->dtype;
-  }
-};
-
-struct Rotation {
-  const void* qkv;
-  const float* angles;
-  Gains query_norm;
-  Gains key_norm;
-  float eps;
-  float query_scale;
-  float key_scale;
-};
-
-// A warp for each head of each token. A lane has features d and d + size / 2, for a few d.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    rotate_kernel(const Problem problem, const Rotation rotation) {
-  constexpr int kPairs = kMostFeatures / 2 / kWarpSize;
-  const AttentionShape& shape = problem.shape;
-  const int64_t token = blockIdx.x;
-  const int head = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  const int half = shape.size / 2;
-  if (token == 0 && suits_decode(problem)) {
-    prefetch_first_blocks(problem, head * kWarpSize + lane, gridDim.y * kThreads);
-  }
-  await_earlier_kernels();
-  if (head >= shape.heads + 2 * shape.key_heads) return;
-
-  const int64_t start = *problem.position;
-  const T* input = static_cast<const T*>(rotation.qkv) + shape.input_at(token, head);
-  const float* angles = rotation.angles + token * shape.size;
-  float2 pairs[kPairs];
-  float2 cos_sin[kPairs];
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    const int d = min(lane + i * kWarpSize, half - 1);
-    pairs[i] = {input[d], input[half + d]};
-    cos_sin[i] = {angles[d], angles[half + d]};
-    if (lane + i * kWarpSize < half) squares += pairs[i].x * pairs[i].x + pairs[i].y * pairs[i].y;
+  int token = blockIdx.x;
+  if (only_lone) {
+    const FoundRun run = problem.find_token(token, true);
+    if (run.tokens == 0) return;
+    token = run.first_token;
   }
 
-  const bool is_query = head < shape.heads;
-  const bool is_value = head >= shape.heads + shape.key_heads;
-  if (!shape.fits(start)) {
-    for (int d = lane; is_query && d < shape.size; d += kWarpSize) {
-      static_cast<T*>(problem.y)[(token * shape.heads + head) * shape.size + d] = T(0.0F);
-    }
-    return;
-  }
-  Float16* target =
-      is_query ? problem.queries + shape.query_at(token, head)
-      : is_value
-          ? problem.values + shape.value_at(head - shape.heads - shape.key_heads, start + token)
-          : problem.keys + shape.key_at(head - shape.heads, start + token);
-  const int stride = is_query || is_value ? 1 : kKeyBlock;
-  const Gains gains = is_query ? rotation.query_norm : rotation.key_norm;
-  const bool is_normed = !is_value && gains.data != nullptr;
-  const float scale = is_normed ? rsqrtf(warp_sum(squares) / shape.size + rotation.eps) : 1;
-  const float stored_scale = is_query   ? rotation.query_scale
-                             : is_value ? problem.value_scale
-                                        : rotation.key_scale;
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    const int d = lane + i * kWarpSize;
-    if (d >= half) break;
-    float2 x = pairs[i];
-    if (is_normed) {
-      x = {x.x * scale * load_float(gains.data, gains.dtype, d),
-           x.y * scale * load_float(gains.data, gains.dtype, half + d)};
-    }
-    const auto [cosine, sine] = cos_sin[i];
-    if (!is_value) x = {x.x * cosine - x.y * sine, x.y * cosine + x.x * sine};
-    target[d * stride] = Float16(x.x * stored_scale);
-    target[(half + d) * stride] = Float16(x.y * stored_scale);
-  }
-}
-
-// A block for each row and a thread for each feature, which adds the splits in their order. The
-// bound of one block lets it have the registers to load them all at once.
-__global__ void __launch_bounds__(kMostFeatures, 1)
-    merge_kernel(const Problem problem, int tile_positions) {
-  const AttentionShape& shape = problem.shape;
-  const int row = blockIdx.x;
-  const int key_head = blockIdx.y;
-  const int lane = threadIdx.x % kWarpSize;
-  const int feature = min(static_cast<int>(threadIdx.x), shape.size - 1);
-  const int64_t start = __ldcg(problem.position);  // Final by now, as in decode_kernel.
-  if (!shape.fits(start)) return await_earlier_kernels();
-  const int used =
-      Span(problem, static_cast<int>(start), row / kBlockRows * kBlockRows, tile_positions).used;
-  const int64_t first = problem.split_at(key_head, row, 0);
-  const float* source = problem.mixes + first * shape.size + feature;
-  int64_t target = shape.output_at(key_head, row) + feature;
-  asm volatile("" : "+l"(source), "+l"(target));  // Keeps their divisions ahead of the wait.
-  await_earlier_kernels();
-
-  const float2 softmax = lane < used ? problem.softmaxes[first + lane] : float2{-INFINITY, 0};
-  float mixes[kMostSplits];
+  const float2 softmax =
+      lane() < splits.count ? splits.softmaxes[first + lane()] : float2{kLowest, 0};
+  const float* source = splits.mixes + first * size + feature;
+  float2 mixes[kMostSplits];
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {
-    mixes[split] = split < used ? __ldcg(source + split * shape.size) : 0;
+    mixes[split] = split < splits.count
+                       ? __ldcg(reinterpret_cast<const float2*>(source + split * size))
+                       : float2{};
   }
   const float weight = exp2f(softmax.x - warp_max(softmax.x));
-  const float total = warp_sum(weight * softmax.y) * problem.value_scale;
-  float sum = 0;
+  const float factor = problem.normalizer(warp_sum(weight * softmax.y));
+  // A split that had no positions has written no mix.
+  const unsigned used = __ballot_sync(kAllLanes, softmax.y != 0);
+  float2 sum = {};
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {
-    sum = fmaf(__shfl_sync(kAllLanes, weight, split), mixes[split], sum);
+    const float share = __shfl_sync(kAllLanes, weight, split);
+    if ((used >> split & 1) == 0) continue;
+    sum = {fmaf(share, mixes[split].x, sum.x), fmaf(share, mixes[split].y, sum.y)};
   }
-  if (threadIdx.x < shape.size) store_float(problem.y, problem.dtype, target, sum / total);
+  if (2 * threadIdx.x >= size) return;
+  problem.store_pair(problem.row_at(token, blockIdx.y) * size + feature,
+                     {sum.x * factor, sum.y * factor});
 }
 
-template <int Size>
-Status attend_and_merge(const Queue& queue, Problem problem) {
-  const AttentionShape& shape = problem.shape;
-  const bool is_decode = suits_decode(problem);
-  const int positions = is_decode ? kKeyBlock : Tile<Size>::kPositions;
-  const int64_t row_blocks = ceil_div(shape.rows(), kBlockRows);
-  // Full blocks of rows make large partial results, so they split only until all have work.
-  const bool is_light = !is_decode && shape.rows() <= kWarpRows;
-  const int blocks_wanted = queue.features.gpu.multiprocessors * (is_light ? 2 : 1);
-  const int64_t most_tiles =
-      ceil_div(std::min(shape.capacity, shape.window + shape.tokens), positions);
-  problem.splits =
-      static_cast<int>(std::clamp<int64_t>(blocks_wanted / (row_blocks * shape.key_heads), 1,
-                                           std::min<int64_t>(most_tiles, kMostSplits)));
-  if (problem.splits > 1) {
-    const int64_t count = shape.key_heads * shape.rows() * problem.splits;
-    OPKILN_TRY(queue.context.scratch(problem.mixes, count * shape.size));
-    OPKILN_TRY(queue.context.scratch(problem.softmaxes, count));
-  }
-  if (is_decode) {
-    OPKILN_TRY(queue.launch({dim3(shape.key_heads, problem.splits), kDecodeWarps * kWarpSize,
-                             kDecodeWarps * sizeof(Share<Size>)},
-                            decode_kernel<Size>, problem));
-  } else {
-    OPKILN_TRY(queue.launch(
-        {dim3(row_blocks, shape.key_heads, problem.splits), kThreads, 2 * sizeof(Tile<Size>)},
-        attend_kernel<Size>, problem));
-  }
-  if (problem.splits == 1) return Status::success();
-  const auto threads = static_cast<unsigned>(round_up(shape.size, kWarpSize));
-  return queue.launch({dim3(shape.rows(), shape.key_heads), threads}, merge_kernel, problem,
-                      positions);
+Floats floats_of(const std::optional<TensorView>& tensor) {
+  return tensor ? Floats{tensor->data, tensor->dtype} : Floats{};
+}
+
+Problem problem_of(const AttentionArgs& args) {
+  const AttentionShape shape(args);
+  Problem problem{shape, DeviceRuns(args.position, shape.tokens)};
+  problem.qkv = floats_of(args.qkv);
+  problem.query_norm = floats_of(args.query_norm);
+  problem.key_norm = floats_of(args.key_norm);
+  problem.angles = args.angles.as<float>();
+  problem.pairs = static_cast<int>(args.angles.size(2));
+  problem.eps = static_cast<float>(args.eps);
+  problem.norms_values = args.norms_values;
+  problem.only_reads = args.only_reads;
+  problem.query_scale = static_cast<float>(args.query_scale);
+  problem.key_scale = static_cast<float>(args.key_scale);
+  problem.value_scale = static_cast<float>(args.value_scale);
+  problem.keys = args.key_cache.data;
+  problem.values = args.value_cache.data;
+  problem.has_int8_cache = args.has_int8_cache();
+  problem.has_aligned_caches = are_aligned(problem.keys, problem.values);
+  problem.pages = args.pages ? args.pages->as<int32_t>() : nullptr;
+  problem.slots =
+      args.pages ? static_cast<int>(std::min<int64_t>(args.pages->size(0), INT32_MAX)) : 1;
+  problem.context = static_cast<int>(args.context());
+  problem.scale = static_cast<float>(args.scale / args.query_scale / args.key_scale * M_LOG2E);
+  problem.soft_cap = static_cast<float>(args.soft_cap.value_or(0) * M_LOG2E);
+  problem.query_growth = static_cast<float>(args.query_growth);
+  problem.growth_period = static_cast<int>(args.growth_period);
+  problem.sinks = args.sinks ? args.sinks->as<float>() : nullptr;
+  problem.y = args.y.data;
+  return problem;
 }
 
 Status attention_cuda(const AttentionArgs& args, Context& context) {
-  const AttentionShape shape(args);
-  OPKILN_REQUIRE(!args.pages && !args.sinks && !args.soft_cap && !args.norms_values &&
-                     !args.only_reads && args.query_growth == 0,
-                 "pages and the arguments after it have no CUDA kernel");
-  OPKILN_REQUIRE(!args.has_int8_cache(), "key_cache must be float16 on CUDA");
-  OPKILN_REQUIRE(shape.size <= kMostFeatures && 2 * args.angles.size(2) == shape.size,
-                 "on CUDA, angles must turn whole heads of at most %d features", kMostFeatures);
-  if (shape.tokens == 0) return Status::success();
-  Problem problem{shape,
-                  args.position.as<int64_t>(),
-                  nullptr,
-                  args.key_cache.as<Float16>(),
-                  args.value_cache.as<Float16>(),
-                  args.y.data,
-                  args.y.dtype,
-                  static_cast<float>(args.scale / args.query_scale / args.key_scale * M_LOG2E),
-                  static_cast<float>(args.value_scale)};
-  problem.has_aligned_caches = are_aligned(problem.keys, problem.values);
-  OPKILN_TRY(context.scratch(problem.queries, args.y.numel()));
+  OPKILN_REQUIRE(args.value_cache.size(1) <= INT32_MAX,
+                 "value_cache can have at most 2^31 - 1 positions on CUDA");
+  Problem problem = problem_of(args);
+  const auto tokens = static_cast<int>(problem.shape.tokens);
+  const int runs = problem.runs.size();
+  if (tokens == 0) return Status::success();
   Queue queue{context};
   OPKILN_TRY(current_features(queue.features));
-
-  const Rotation rotation{args.qkv.data,
-                          args.angles.as<float>(),
-                          Gains(args.query_norm),
-                          Gains(args.key_norm),
-                          static_cast<float>(args.eps),
-                          static_cast<float>(args.query_scale),
-                          static_cast<float>(args.key_scale)};
-  auto* rotate =
-      visit_float(args.qkv.dtype, [](auto zero) { return &rotate_kernel<decltype(zero)>; });
-  const dim3 blocks(shape.tokens, ceil_div(shape.heads + 2 * shape.key_heads, kWarps));
-  OPKILN_TRY(queue.launch({blocks, kThreads}, rotate, problem, rotation));
-  if (shape.size <= 64) return attend_and_merge<64>(queue, problem);
-  return shape.size <= 128 ? attend_and_merge<128>(queue, problem)
-                           : attend_and_merge<256>(queue, problem);
+  if (tokens <= std::max(runs, kMostDecodedTokens) && can_decode(problem, tokens)) {
+    return decode(queue, problem, tokens);
+  }
+  problem.parts_lone_tokens = runs > 1 && can_decode(problem, runs);
+  OPKILN_TRY(prefill(queue, problem));
+  return problem.parts_lone_tokens ? decode(queue, problem, runs) : Status::success();
 }
 
 }  // namespace
 
-OPKILN_KERNELS(_rotary_angles, RotaryAnglesArgs) { op.kernel(Device::kCuda, rotary_angles_cuda); }
+Status reserve_splits(Context& context, Problem& problem, int tokens, int64_t count) {
+  Splits& splits = problem.splits;
+  splits.count = static_cast<int>(std::clamp<int64_t>(count, 1, kMostSplits));
+  if (splits.count == 1) return Status::success();
+  const int64_t rows = int64_t{tokens} * problem.shape.heads * splits.count;
+  OPKILN_TRY(context.scratch(splits.mixes, rows * problem.shape.size));
+  return context.scratch(splits.softmaxes, rows);
+}
 
-OPKILN_KERNELS(_attention, AttentionArgs) { op.kernel(Device::kCuda, attention_cuda); }
+Status merge(const Queue& queue, const Problem& problem, int tokens, bool only_lone) {
+  if (problem.splits.count == 1) return Status::success();
+  const auto threads = static_cast<unsigned>(round_up(problem.shape.size / 2, kWarpSize));
+  return queue.launch({dim3(tokens, problem.shape.heads), threads}, merge_kernel, problem,
+                      only_lone);
+}
+
+}  // namespace attend
+
+OPKILN_KERNELS(_attention, AttentionArgs) { op.kernel(Device::kCuda, attend::attention_cuda); }
 
 }  // namespace opkiln::ops

@@ -129,17 +129,11 @@ struct AttentionShape {
         size(static_cast<int>(args.head_size())),
         pitch(static_cast<int>(args.key_cache.size(2))) {}
 
-  OPKILN_HOST_DEVICE int64_t rows() const { return tokens * group; }
+  int64_t rows() const { return tokens * group; }
 
   // `head` counts the queries, then the keys, then the values.
-  OPKILN_HOST_DEVICE int64_t input_at(int64_t token, int head) const {
+  int64_t input_at(int64_t token, int head) const {
     return (token * (heads + 2 * key_heads) + head) * size;
-  }
-  OPKILN_HOST_DEVICE int64_t output_at(int key_head, int64_t row) const {
-    return (row / group * heads + key_head * group + row % group) * size;
-  }
-  OPKILN_HOST_DEVICE int64_t query_at(int64_t token, int head) const {
-    return (head / group * rows() + token * group + head % group) * size;
   }
   // Its features are kKeyBlock apart.
   OPKILN_HOST_DEVICE int64_t key_at(int key_head, int64_t place) const {
@@ -148,16 +142,13 @@ struct AttentionShape {
   OPKILN_HOST_DEVICE int64_t value_at(int key_head, int64_t place) const {
     return (key_head * capacity + place) * pitch;
   }
-  int64_t key_scale_at(int key_head, int64_t place) const {
+  OPKILN_HOST_DEVICE int64_t key_scale_at(int key_head, int64_t place) const {
     const int64_t lane = place % kKeyBlock;
     return value_at(key_head, place - lane) + int64_t{size} * kKeyBlock +
            lane * kScaleCells<int8_t>;
   }
-  OPKILN_HOST_DEVICE int64_t first_visible(int64_t position) const {
+  int64_t first_visible(int64_t position) const {
     return position < window ? 0 : position - window + 1;
-  }
-  OPKILN_HOST_DEVICE bool fits(int64_t position) const {
-    return position >= 0 && position <= capacity - tokens;
   }
 };
 

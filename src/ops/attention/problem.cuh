@@ -1,69 +1,202 @@
 // What the attention kernels share. Queries and weights are rounded to float16, as the cache is;
-// sums are float32.
+// sums are float32. Scores are logarithms to base 2.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/features.cuh"
-#include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/vectors.cuh"
+#include "kernels/cuda/warp_product.cuh"
 #include "ops/attention/attention.h"
+#include "ops/runs.cuh"
 
 namespace opkiln::ops::attend {
 
 using namespace opkiln::cuda;
 
-inline constexpr int kThreads = 128;
-inline constexpr int kWarps = kThreads / kWarpSize;
-inline constexpr int kWarpRows = 16;
-inline constexpr int kBlockRows = kWarpRows * kWarps;
+inline constexpr int kMostSplits = kWarpSize;
+inline constexpr int kNowhere = -1;
 // Finite, so that a row that has seen no position yet gets weights of zero and not NaN.
 inline constexpr float kLowest = -3e38F;
 
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
+// An array of one of kFloats, or none. Loading is apart from widening, so that a lane can have many
+// loads in flight whatever the dtype.
+struct Floats {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+
+  __device__ Floats from(int64_t index) const {
+    return {static_cast<const char*>(data) + (index << (dtype == DType::kFloat32 ? 2 : 1)), dtype};
+  }
+
+  // Neighbours, from each of two indices on.
+  template <int Count>
+  __device__ void load_bits(int2 first, uint2 (&bits)[Count]) const {
+    const auto load = [&](const auto* cells) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) bits[i] = {(cells + first.x)[i], (cells + first.y)[i]};
+    };
+    if (dtype == DType::kFloat32) return load(static_cast<const uint32_t*>(data));
+    load(static_cast<const uint16_t*>(data));
+  }
+
+  __device__ float2 widen(uint2 bits) const {
+    if (dtype == DType::kFloat16) return widen_pair<__half>(bits.x | bits.y << 16);
+    const int shift = dtype == DType::kBFloat16 ? 16 : 0;
+    return {__uint_as_float(bits.x << shift), __uint_as_float(bits.y << shift)};
+  }
+};
+
+// When there are few rows, several blocks share their positions. Each leaves its mix of values, and
+// that mix's greatest score and sum of weights, for merge().
+struct Splits {
+  int count = 1;
+  float* mixes = nullptr;       // [token][head][split][feature]
+  float2* softmaxes = nullptr;  // [token][head][split]
+};
+
 struct Problem {
   AttentionShape shape;
-  const int64_t* position;
-  Float16* queries;  // Rotated, at AttentionShape::query_at.
-  Float16* keys;
-  Float16* values;
-  void* y;
-  DType dtype;
-  float scale;  // Of the scores, to powers of two.
+  DeviceRuns runs;
+  // In a step with prompts, decode() takes the runs of one token, and numbers only their tokens.
+  bool parts_lone_tokens;
+
+  Floats qkv;
+  Floats query_norm;
+  Floats key_norm;
+  const float* angles;
+  int pairs;
+  float eps;
+  bool norms_values;
+  bool only_reads;
+  float query_scale;
+  float key_scale;
   float value_scale;
-  // When there are few rows, several blocks share their positions. Each leaves its mix of values,
-  // [key head][row][split][size], and that mix's greatest score and sum of weights.
-  int splits;
-  float* mixes;
-  float2* softmaxes;
+
+  void* keys;
+  void* values;
+  bool has_int8_cache;
   bool has_aligned_caches;
+  const int32_t* pages;  // Or null.
+  int slots;
+  int context;
 
-  __device__ int64_t split_at(int key_head, int64_t row, int split) const {
-    return (key_head * shape.rows() + row) * splits + split;
+  float scale;     // Of the scores.
+  float soft_cap;  // Or 0.
+  float query_growth;
+  int growth_period;
+  const float* sinks;  // Or null.
+  void* y;             // In qkv's dtype.
+  Splits splits;
+
+  // A run that doesn't fit the cache counts as none.
+  template <class Units>
+  __device__ FoundRun find_run(int unit, const Units& units_of) const {
+    const FoundRun run = runs.find(unit, units_of);
+    return run.slot < slots && run.position <= context - run.tokens ? run : FoundRun{};
+  }
+  __device__ FoundRun find_token(int index, bool only_lone) const {
+    return find_run(index, [=](int tokens) { return only_lone && tokens > 1 ? 0 : tokens; });
+  }
+
+  __device__ int first_visible(int position) const {
+    return max(position - static_cast<int>(shape.window) + 1, 0);
+  }
+
+  // Apart from place_in(), so that a kernel can ask for a page well before it needs it.
+  __device__ int page_of(int slot, int position) const {
+    const int index = static_cast<unsigned>(position) / kPage;
+    return pages == nullptr ? index : __ldcg(pages + int64_t{slot} * (context / kPage) + index);
+  }
+  __device__ int place_in(int page, int position) const {
+    const bool is_held = pages == nullptr || (page >= 0 && page < shape.capacity / kPage);
+    return is_held ? page * kPage + (position & (kPage - 1)) : kNowhere;
+  }
+
+  __device__ float scale_at(int position) const {
+    if (query_growth == 0) return scale;
+    return scale * (1 + query_growth * __logf(static_cast<float>(1 + position / growth_period)));
+  }
+  __device__ float capped(float score) const {
+    return soft_cap * tanhf(__fdividef(score, soft_cap));
+  }
+  __device__ float sink_of(int head) const {
+    return sinks == nullptr ? -INFINITY : sinks[head] * static_cast<float>(M_LOG2E);
+  }
+
+  // What turns a mix into a result. A row that is in no run has no weights, and gives zeros.
+  __device__ float normalizer(float total) const {
+    return total == 0 ? 0 : __fdividef(1, total * value_scale);
+  }
+  __device__ int64_t row_at(int token, int head) const {
+    return int64_t{token} * shape.heads + head;
+  }
+  // To an even index of y, which its runtime may have aligned only to an element.
+  __device__ void store_pair(int64_t index, float2 pair) const {
+    if (qkv.dtype == DType::kFloat32) {
+      static_cast<float*>(y)[index] = pair.x;
+      static_cast<float*>(y)[index + 1] = pair.y;
+      return;
+    }
+    const uint32_t word =
+        qkv.dtype == DType::kFloat16 ? round_pair<__half>(pair) : round_pair<__nv_bfloat16>(pair);
+    static_cast<uint16_t*>(y)[index] = static_cast<uint16_t>(word);
+    static_cast<uint16_t*>(y)[index + 1] = static_cast<uint16_t>(word >> 16);
   }
 };
 
-// The positions that a block of rows sees, cut into runs of whole tiles. The position is known only
-// on the GPU, so the grid has room for a full cache, and the splits past `used` have nothing to do.
-struct Span {
-  int first;
-  int last;
-  int first_tile;
-  int end_tile;
-  int used;
+// As copy_async, but `global` may be any address unless `inside`.
+__device__ inline void copy_or_zero(void* shared, const void* global, bool inside) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(shared_address(shared)),
+      "l"(global), "r"(static_cast<int>(inside))
+      : "memory");
+}
 
-  __device__ Span(const Problem& problem, int start, int64_t first_row, int tile_positions) {
-    const AttentionShape& shape = problem.shape;
-    const int64_t last_row = min(first_row + kBlockRows, shape.rows()) - 1;
-    first = static_cast<int>(shape.first_visible(start + first_row / shape.group));
-    last = start + static_cast<int>(last_row / shape.group);
-    first_tile = first / tile_positions;
-    end_tile = last / tile_positions + 1;
-    used = min(end_tile - first_tile, problem.splits);
-  }
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-  __device__ int start_of(int split) const {
-    return first_tile + static_cast<unsigned>(end_tile - first_tile) * split / used;
-  }
-};
+__device__ inline void prefetch_line(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
+// One instruction. Unlike exp2f, it takes subnormal results for zero.
+__device__ inline float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Four int8 codes as float16, exactly: beside 1024, a float16's last place is worth 1.
+__device__ inline uint2 widen_codes(uint32_t codes) {
+  const auto widen = [&](uint32_t selector) {
+    const uint32_t biased = __byte_perm(codes ^ 0x80808080U, 0x64646464U, selector);
+    return as_word(__hsub2(as_pair<__half>(biased), as_pair<__half>(0x64806480U)));
+  };
+  return {widen(0x4140), widen(0x4342)};
+}
+
+// Calls `body` with the least size that the kernels are compiled for and that holds a head.
+template <class Body>
+auto visit_size(const Problem& problem, const Body& body) {
+  if (problem.shape.size <= 64) return body(std::integral_constant<int, 64>());
+  if (problem.shape.size <= 128) return body(std::integral_constant<int, 128>());
+  if (problem.shape.size <= 256) return body(std::integral_constant<int, 256>());
+  return body(std::integral_constant<int, kMaxHeadSize>());
+}
+
+// One kernel, for tokens that are alone in their runs. It is right for others too, but each then
+// rotates all the keys of its run before it.
+bool can_decode(const Problem& problem, int tokens);
+Status decode(const Queue& queue, const Problem& problem, int tokens);
+
+// For any runs: one kernel rotates and writes the cache, and another attends.
+Status prefill(const Queue& queue, const Problem& problem);
+
+Status reserve_splits(Context& context, Problem& problem, int tokens, int64_t count);
+Status merge(const Queue& queue, const Problem& problem, int tokens, bool only_lone);
 
 }  // namespace opkiln::ops::attend

@@ -7,18 +7,21 @@ import torch
 from opkiln._graph.graph import Value
 from opkiln._models.cache_scales import cache_scales
 from opkiln._models.mixers.base import Mixer, Room, Site, Step
-from opkiln._models.spec import Attention, GatedAttention, NotFusable
+from opkiln._models.spec import Attention, NotFusable
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
 _KEY_BLOCK = 16
 _SCALE_BYTES = 4
-_MAX_HEAD_SIZE = {"cpu": 512, "cuda": 256}
+_MAX_HEAD_SIZE = 512
 
 
 class SelfAttention(Mixer):
     def __init__(self, own: Attention, site: Site) -> None:
-        _check(own, site.spec.device)
+        if own.head_size % 16 != 0 or own.head_size > _MAX_HEAD_SIZE:
+            raise NotFusable(
+                f"its head size, {own.head_size}, is no multiple of 16 up to {_MAX_HEAD_SIZE}"
+            )
         self.spec, self._dtype = own, site.spec.cache_dtype
         self.qkv = site.projections.concatenate_linears(*own.qkv)
         self.output = site.projections.linear(own.output)
@@ -75,21 +78,3 @@ class GatedSelfAttention(SelfAttention):
 
     def _split(self, x: Any) -> Any:
         return call(ops._split_gates.default, self.qkv(x), self.spec.heads, self.spec.head_size)
-
-
-def _check(own: Attention, device: torch.device) -> None:
-    size, most = own.head_size, _MAX_HEAD_SIZE[device.type]
-    if size % 16 != 0 or size > most:
-        raise NotFusable(f"its head size, {size}, is no multiple of 16 up to {most}")
-    forms = {
-        "a RoPE of a part of each head": 2 * len(own.rotation.frequencies) != size,
-        "gates": isinstance(own, GatedAttention),
-        "sinks": own.sinks is not None,
-        "a soft cap": own.soft_cap is not None,
-        "a norm of its values": own.norms_values,
-        "the keys of another layer": own.shares is not None,
-        "queries that grow with their position": own.query_growth is not None,
-    }
-    for form, has_it in forms.items():
-        if has_it and device.type == "cuda":
-            raise NotFusable(f"its attention has {form}, for which there is no CUDA kernel")
