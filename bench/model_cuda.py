@@ -1,14 +1,15 @@
-"""Times generation on a GPU at batch 1: opkiln by its public names, and other linear layers.
+"""Times generation on a GPU: opkiln by its public names, and other linear layers.
 
 All run the same random 4-bit model, in bfloat16, greedily. tinygemm's and the dense layers stand in
-opkiln's own blocks and loop, with one CUDA graph and one synchronization for each token, so only
-the linear layers differ. The engines take turns, and each figure is the median round.
+opkiln's own blocks and loop, so only the linear layers differ. The engines take turns, and each
+figure is the median round. A batch is timed as `opkiln bench model --batch` times it.
 """
 
 import argparse
+import collections
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +17,11 @@ from torch import nn
 
 import opkiln
 from opkiln._base.shapes import SHAPES
-from opkiln._bench.model_worker import Engine, transformers_engine
-from opkiln._graph.executor import as_cuda_graph
+from opkiln._bench.model_worker import Engine, batch_engine, transformers_engine
 from opkiln._models.caches import Pool
-from opkiln._models.decoder import Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
+from opkiln._models.launcher import Launcher
 from opkiln._models.shapes import named_config, random_model
 from opkiln._text.answer import Answer
 from opkiln._text.generation import Generation, Request
@@ -68,17 +68,7 @@ class WithOtherLayers(FusedDecoder):
         for owner, name in itertools.product([self.transformer, *self.transformer.mixers], names):
             if hasattr(owner, name):
                 setattr(owner, name, make(getattr(owner, name).layer.packed.weight()))
-
-    def _run(self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache) -> Any:
-        def step(ids: torch.Tensor) -> list[torch.Tensor]:
-            return [self.forward(*ids.split([len(tokens), 1, len(rows) or 1]), *cache.tensors)]
-
-        ids = torch.tensor([*tokens, position, *(rows or [0])])
-        if len(tokens) > 1:
-            return step(ids.cuda())[0][: len(rows)]
-        self._one_token.copy_(ids, non_blocking=True)
-        cache.prepared = cache.prepared or as_cuda_graph(lambda: step(self._one_token), self.device)
-        return cache.prepared()[0].clone()
+        self._launcher = Launcher(lambda *given: lambda: [self.forward(*given)], self.state)
 
 
 def engine_of(decoder: FusedDecoder, expected: torch.Tensor) -> Engine:
@@ -97,10 +87,14 @@ def engine_of(decoder: FusedDecoder, expected: torch.Tensor) -> Engine:
     return generate
 
 
-def make_engines(options: argparse.Namespace) -> dict[str, Engine]:
+def open_models(options: argparse.Namespace) -> tuple[Any, opkiln.LanguageModel]:
     config, context = named_config(options.model), max(options.prompts) + options.new_tokens
     model = random_model(config, 4, options.group_size, "float", device="cuda").bfloat16()
-    own = opkiln.LanguageModel(model, context=context)
+    limits = {"max_sequences": max(options.batches, default=1), "cache_dtype": options.cache_dtype}
+    return model, opkiln.LanguageModel(model, context=context, **limits)
+
+
+def make_engines(model: Any, own: opkiln.LanguageModel, peers: list[str]) -> dict[str, Engine]:
     expected = own.logits(range(40))
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
@@ -111,40 +105,77 @@ def make_engines(options: argparse.Namespace) -> dict[str, Engine]:
         "LanguageModel": generate,
         "model.generate": transformers_engine(opkiln.fuse_(model)),
     }
-    for name in options.peers:
-        engines[name] = engine_of(WithOtherLayers(model, context, PEERS[name]), expected)
+    for name in peers:
+        engines[name] = engine_of(WithOtherLayers(model, own.context, PEERS[name]), expected)
     return engines
 
 
 PEERS: dict[str, Callable[[Any], nn.Module]] = {"tinygemm": Tinygemm, "bf16": dense}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, default="Llama-3.1-8B")
-    parser.add_argument("--group-size", type=int, choices=[32, 64, 128, 256], default=128)
-    parser.add_argument("--prompts", nargs="+", type=int, default=[512, 4096], help="lengths")
-    parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    engines = make_engines(options)
+def random_prompts(count: int, length: int) -> list[list[int]]:
+    """New ones each time, so that none of them is cached."""
+    return torch.randint(30_000, (count, length)).tolist()
 
-    print(
-        f"{torch.cuda.get_device_name()}, {options.model}, groups of {options.group_size}, tokens/s"
-    )
-    print(f"| Engine | Prompt | Prefill | Decode |\n{'|---' * 4}|")
+
+def print_row(name: str, batch: int, length: int, rounds: list[Any]) -> None:
+    prefill = batch * statistics.median(length / seconds for _, seconds, _ in rounds)
+    decode = batch * statistics.median((len(ids) - 1) / seconds for ids, _, seconds in rounds)
+    print(f"| {name} | {batch} | {length} | {prefill:.0f} | {decode:.0f} |", flush=True)
+
+
+def print_profile(own: opkiln.LanguageModel, batch: int, length: int, steps: int = 16) -> None:
+    """Kernels overlap, so each is charged from the end of the one before it to its own end."""
+    prompts = random_prompts(batch, length)
+    own.generate_batch(prompts, 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        own.generate_batch(prompts, steps + 4, ignore_stop=True)
+    events = [it for it in profile.events() if it.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda it: it.time_range.end)
+    ends = [at for at, it in enumerate(events) if "DtoH" in it.name]
+    times, calls = collections.Counter[str](), collections.Counter[str]()
+    for before, event in itertools.pairwise(events[ends[-2 - steps] : ends[-2] + 1]):
+        times[event.name] += (event.time_range.end - before.time_range.end) / steps
+        calls[event.name] += 1
+    print(f"A decode step of {batch} after {length} tokens: {times.total():.0f} µs")
+    for name, time in times.most_common():
+        short = name.replace("(anonymous namespace)::", "").replace("opkiln::", "")[:110]
+        print(f"{time:8.1f} µs {calls[name] / steps:6.1f} calls  {short}", flush=True)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", choices=SHAPES, default="Llama-3.1-8B")
+    add("--group-size", type=int, choices=[32, 64, 128, 256], default=128)
+    add("--prompts", nargs="+", type=int, default=[512, 4096], help="lengths")
+    add("--new-tokens", type=int, default=128)
+    add("--batches", nargs="*", type=int, default=[8, 32, 64], help="with the first length")
+    add("--cache-dtype", choices=["float16", "int8"], default="float16")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--profile", action="store_true", help="also give a decode step's time by kernel")
+    return parser.parse_args()
+
+
+def measure(options: argparse.Namespace, model: Any, own: opkiln.LanguageModel) -> None:
+    engines, first = make_engines(model, own, options.peers), options.prompts[0]
+    card = torch.cuda.get_device_name()
+    print(f"{card}, {options.model}, groups of {options.group_size}, tokens/s")
+    print(f"| Engine | Sequences | Prompt | Prefill | Decode |\n{'|---' * 5}|")
     for length in options.prompts:
         runs: dict[str, list[Any]] = {name: [] for name in engines}
         for _, name in itertools.product(range(ROUNDS), engines):
-            # A new prompt each time, so that none of it is cached.
-            prompt = torch.randint(30_000, (length,)).tolist()
-            runs[name].append(engines[name](prompt, options.new_tokens))
+            runs[name].append(engines[name](random_prompts(1, length)[0], options.new_tokens))
         for name, rounds in runs.items():
-            prefill = statistics.median(length / seconds for _, seconds, _ in rounds)
-            decode = statistics.median((len(ids) - 1) / seconds for ids, _, seconds in rounds)
-            print(f"| {name} | {length} | {prefill:.0f} | {decode:.0f} |")
+            print_row(name, 1, length, rounds)
+    for batch in options.batches:
+        generate = batch_engine(own)
+        rounds = [generate(random_prompts(batch, first), options.new_tokens) for _ in range(ROUNDS)]
+        print_row("LanguageModel", batch, first, rounds)
+    for batch in [1, *options.batches] if options.profile else ():
+        print_profile(own, batch, first)
 
 
 if __name__ == "__main__":
-    main()
+    torch.manual_seed(0)
+    measure(given := parse_options(), *open_models(given))

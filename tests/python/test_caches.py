@@ -9,8 +9,6 @@ from model_support import logits_after, tiny_model, with_twin
 import opkiln
 from opkiln._models.build import build_decoder
 from opkiln._models.caches import Pool
-from opkiln._models.families import spec_of
-from opkiln._models.fused import FusedDecoder
 from support import needs_executorch, relative_error
 
 
@@ -59,11 +57,10 @@ PROMPTS = [ids(1), ids(129, 1), ids(513, 2), *(ids(300, 3) + ids(n, n) for n in 
 PROMPTS += [PROMPTS[3], *(ids(5, seed) for seed in range(4, 9))]
 
 
-@pytest.mark.parametrize("kind", ["llama3", "gemma3", "unpaged", "gpt_neox"])
-def test_a_batch_matches_transformers(kind):
-    model, twin = with_twin(tiny_model(kind.replace("unpaged", "ministral")))
-    is_unpaged = kind == "unpaged"
-    decoder = FusedDecoder(spec_of(model), 600) if is_unpaged else build_decoder(model)
+@pytest.mark.parametrize("kind", ["llama3", "gemma3", "gpt_neox"])
+def test_a_batch_matches_transformers(kind, device):
+    model, twin = with_twin(tiny_model(kind))
+    decoder = build_decoder(model.to(device))
     prompts = [it for it in PROMPTS if len(it) + 5 < decoder.context]
     pool = Pool(decoder)
     for index, found in enumerate(answer_together(pool, prompts, 5, random.Random(0))):
@@ -145,9 +142,9 @@ def test_ended_sequences_hold_a_bounded_number_of_pages():
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma4"])
-def test_an_int8_cache_is_smaller_and_close_in_a_batch(family):
+def test_an_int8_cache_is_smaller_and_close_in_a_batch(family, device):
     model, twin = with_twin(tiny_model(family))
-    decoder = build_decoder(model, cache_dtype=torch.int8)
+    decoder = build_decoder(model.to(device), cache_dtype=torch.int8)
     sizes = [
         sum(it.nbytes for it in own.empty_state(128)) for own in (decoder, build_decoder(model))
     ]

@@ -20,12 +20,11 @@ import opkiln
 from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
-from opkiln._models.paged import fuse
 from support import FLOATS, needs_executorch, relative_error, run_runner
 
 
 def fused(model, context=334):
-    return fuse(spec_of(model), context)
+    return FusedDecoder(spec_of(model), context)
 
 
 def exported(model, path):
@@ -61,10 +60,9 @@ def test_an_exported_program_matches_transformers(family, tmp_path):
     assert worst_error(exported(model, tmp_path), twin) < 3e-3
 
 
-@pytest.mark.parametrize("make", [fuse, FusedDecoder])
-def test_a_cache_grows_with_its_text(make, device):
+def test_a_cache_grows_with_its_text(device):
     model, twin = with_twin(tiny_model("ministral"))
-    assert worst_error(make(spec_of(model.to(device)), 2048), twin, prompt=1020, steps=8) < 3e-3
+    assert worst_error(fused(model.to(device), 2048), twin, prompt=1020, steps=8) < 3e-3
 
 
 @needs_executorch

@@ -13,7 +13,7 @@ from model_support import CPU_ONLY, FAMILIES, tiny_model, with_twin
 from text_support import trained_tokenizer
 
 import opkiln
-from support import needs_cuda, relative_error
+from support import relative_error
 
 PROMPT = torch.tensor([[5, 80, 7, 120, 9] * 9])
 SETTINGS = {"max_new_tokens": 12, "eos_token_id": None, "pad_token_id": 0}
@@ -62,10 +62,11 @@ def test_the_logits_and_the_returned_cache_are_those_of_before(family, device):
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma3"])
-def test_a_padded_batch_is_served(family):
-    model, plain = pair(family)
+def test_a_padded_batch_is_served(family, device):
+    model, plain = pair(family, device)
     mask = (torch.arange(45) >= torch.tensor([[0], [44], [7]])).long()
-    settings = {"inputs": (PROMPT + torch.arange(3)[:, None]) * mask, "attention_mask": mask}
+    inputs = (PROMPT + torch.arange(3)[:, None]) * mask
+    settings = {"inputs": inputs.to(device), "attention_mask": mask.to(device)}
     first = plain.generate(**SETTINGS | settings)
     settings |= DETAILS | {"eos_token_id": first[0, -4].item()}  # One row then ends early.
     found, expected = fused_generate(model, **settings), plain.generate(**SETTINGS | settings)
@@ -73,17 +74,11 @@ def test_a_padded_batch_is_served(family):
     assert relative_error(torch.cat(found.logits), torch.cat(expected.logits)) < 3e-3
     ours, theirs = (cache_of(it).layers[1].keys for it in (found, expected))
     assert relative_error(ours[2, :, 7:], theirs[2, :, 7:]) < 3e-3
-    results = []
+    results, settings = [], SETTINGS | {"num_return_sequences": 3, "do_sample": True}
     for generate in (lambda **it: fused_generate(model, **it), plain.generate):
         torch.manual_seed(1)
-        results.append(generate(inputs=PROMPT, num_return_sequences=3, do_sample=True, **SETTINGS))
+        results.append(generate(inputs=PROMPT.to(device), **settings))
     assert torch.equal(*results)
-
-
-@needs_cuda
-def test_a_batch_on_a_gpu_runs_as_before():
-    with pytest.warns(UserWarning, match="several sequences"):
-        pair(device="cuda")[0].generate(PROMPT.repeat(2, 1).cuda(), **SETTINGS)
 
 
 def test_streamers_processors_criteria_and_sampling_still_work(device):

@@ -16,7 +16,7 @@ from opkiln._cli import main
 from opkiln._models.caches import Pool
 from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
-from opkiln._models.paged import fuse
+from opkiln._models.fused import FusedDecoder
 from opkiln._ops import ops
 from support import needs_executorch, relative_error, run_runner
 
@@ -168,7 +168,7 @@ def test_filters_in_16_bits_leave_the_activations_in_float32(family, tmp_path):
 def test_a_gguf_runs_fused_with_the_logits_of_llama_cpp(name, keys, change, tmp_path):
     source, keys = DATA / "converted" / f"{name}.gguf", {f"{name}.{k}": keys[k] for k in keys}
     model = opkiln.load_model(rewrite_gguf(source, tmp_path / "a.gguf", keys, change))
-    record, decoder = load_file(f"{source}.expected"), fuse(spec_of(model), 24)
+    record, decoder = load_file(f"{source}.expected"), FusedDecoder(spec_of(model), 24)
     logits = decoder.step(Batch.of(record["tokens"].tolist(), 0, 24), [Cache()])
     assert relative_error(logits, record["logits"]) < 0.004
 

@@ -22,9 +22,17 @@ def prompt(length, seed):
     return torch.randint(3, 200, [length], generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def model_of(family="llama3", **options):
+@pytest.fixture(params=[False, True], ids=["in_step", "ahead"])
+def ahead(request):
+    """Whether the scheduler runs a step ahead, as it does on a GPU."""
+    return request.param
+
+
+def model_of(family="llama3", ahead=False, **options):
     torch.manual_seed(0)
-    return opkiln.LanguageModel(tiny_model(family, max_position_embeddings=2048), **options)
+    model = opkiln.LanguageModel(tiny_model(family, max_position_embeddings=2048), **options)
+    parts_of(model)[1].pool.runs_ahead = ahead
+    return model
 
 
 def recording(model, before_step=lambda steps: None):
@@ -32,10 +40,10 @@ def recording(model, before_step=lambda steps: None):
     pool, steps = parts_of(model)[1].pool, []
     step = pool.step
 
-    def recorded(feeds):
+    def recorded(feeds, *rest):
         steps.append([len(feed.tokens) for feed in feeds])
         before_step(steps)
-        return step(feeds)
+        return step(feeds, *rest)
 
     pool.step = recorded
     return steps
@@ -61,8 +69,8 @@ def test_each_answer_of_a_batch_is_what_it_would_be_alone(family):
     assert is_empty(model)
 
 
-def test_answers_join_and_leave_with_settings_of_their_own():
-    alone, model = model_of(), model_of(max_sequences=2)
+def test_answers_join_and_leave_with_settings_of_their_own(ahead):
+    alone, model = model_of(), model_of(ahead=ahead, max_sequences=2)
     settings = [(30, 0), (3, 1, 0.8), (4, 2, 1, 9, 0, 1.3), (5, 0.5)]
     answers = [
         answer(model, prompt(9, at), *it, seed=at, ignore_stop=True)
@@ -101,10 +109,10 @@ def test_a_common_start_is_computed_once():
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma3", "lfm2"])
-def test_answers_wait_for_pages_and_none_is_cut_short(family):
+def test_answers_wait_for_pages_and_none_is_cut_short(family, ahead):
     prompts = [prompt(110 + at, at) for at in range(6)]
     expected = model_of(family).generate_batch(prompts, 40, **SAMPLED)
-    model = model_of(family, cache_tokens=512)
+    model = model_of(family, ahead, cache_tokens=512)
     scheduler, used = parts_of(model)[1], []
     recording(model, lambda _: used.append(scheduler.pool.used_tokens))
     found = model.generate_batch(prompts, 40, **SAMPLED)
@@ -113,6 +121,50 @@ def test_answers_wait_for_pages_and_none_is_cut_short(family):
     assert model.generate(prompt(500, 0), 40, **SAMPLED).stop_reason == "context"
     with pytest.raises(ValueError, match="cache_tokens"):
         model_of(cache_tokens=512, context=600)
+
+
+@pytest.mark.parametrize("family", ["llama3", "lfm2"])
+def test_running_ahead_changes_no_answer_that_stops_or_is_guided(family):
+    class Cycle:
+        """Bans the last token's parity."""
+
+        last = 0
+
+        def apply(self, logits):
+            logits[self.last % 2 :: 2] = -torch.inf
+
+        def accept(self, token):
+            self.last = token
+            return token % 13 == 0
+
+    def answers_of(model):
+        request = Request(parts_of(model)[0], 30, 1, seed=1, frequency_penalty=0.5)
+        request.stop_tokens = frozenset(range(0, 203, 17))
+        guides = [[Cycle()] * (at % 2) for at in range(8)]
+        first = [Answer(request, Generation(prompt(9, at)), guides[at], 2) for at in range(8)]
+        parts_of(model)[1].run(first)
+        turns = [[*it.text, 0, 5] for it in first]
+        again = [it.tokens for it in model.generate_batch(turns, 3, **SAMPLED)]
+        assert {it.result.stop_reason for it in first} >= {"stop"}
+        return [(it.result.tokens, it.scores) for it in first], again
+
+    assert answers_of(model_of(family, ahead=True)) == answers_of(model_of(family))
+
+
+@pytest.mark.parametrize("family", ["llama3", "lfm2"])
+def test_answers_wait_when_the_device_is_out_of_memory(family, ahead):
+    prompts = [prompt(120 + at, at) for at in range(5)]
+    expected = model_of(family).generate_batch(prompts, 12, **SAMPLED)
+    model = model_of(family, ahead)
+    state = (decoder := parts_of(model)[0].decoder).state
+    limit = sum(it.nbytes for it in decoder.empty_state(128)) * 5
+    state._has_room = lambda more: sum(it.nbytes for it in state.tensors) + more <= limit * 1.5
+    found = model.generate_batch(prompts, 12, **SAMPLED)
+    assert [it.tokens for it in found] == [it.tokens for it in expected]
+    assert (parts_of(model)[1].preemptions > 0, is_empty(model)) == (True, True)
+    with pytest.raises(torch.OutOfMemoryError, match="cpu is out of memory for more than"):
+        model.generate(prompt(1500, 0), 1)
+    assert model.generate(prompts[0], 12, **SAMPLED).tokens == expected[0].tokens
 
 
 def test_threads_share_steps():
@@ -145,8 +197,8 @@ def test_an_abandoned_stream_frees_its_pages():
 
 
 @pytest.mark.parametrize("options", [{"max_sequences": 1}, {"cache_tokens": 128}], ids=str)
-def test_a_stream_that_is_not_read_makes_way(options):
-    model = model_of(**options)
+def test_a_stream_that_is_not_read_makes_way(options, ahead):
+    model = model_of(ahead=ahead, **options)
     expected = "".join(model.stream(prompt(9, 0), 100, **SAMPLED))
     stream, steps = model.stream(prompt(9, 0), 100, **SAMPLED), recording(model)
     first = next(stream)
@@ -162,8 +214,8 @@ def test_on_text_may_call_the_model():
 
 
 @pytest.mark.parametrize("after_sampling", [False, True])
-def test_ctrl_c_stops_its_own_call_and_no_other(after_sampling, monkeypatch):
-    model, calls = model_of(), []
+def test_ctrl_c_stops_its_own_call_and_no_other(after_sampling, ahead, monkeypatch):
+    model, calls = model_of(ahead=ahead), []
     expected = "".join(model.stream(prompt(9, 0), 30, **SAMPLED))
     stream = model.stream(prompt(9, 0), 30, **SAMPLED)
     first = next(stream)
@@ -188,12 +240,12 @@ def test_ctrl_c_stops_its_own_call_and_no_other(after_sampling, monkeypatch):
     assert (first + "".join(rest), is_empty(model)) == (expected, True)
 
 
-def test_bad_logits_fail_only_their_own_answer():
+def test_bad_logits_fail_only_their_own_answer(ahead):
     class Spoiler:
         def apply(self, logits):
             logits[0] = torch.nan
 
-    model = model_of()
+    model = model_of(ahead=ahead)
     request = Request(parts_of(model)[0], 4, **SAMPLED)
     good, bad = Answer(request, Generation([5])), Answer(request, Generation([6]), [Spoiler()])
     with pytest.raises(RuntimeError, match="NaN"):

@@ -33,6 +33,7 @@ class Job:
     prompt_tokens: int
     new_tokens: int
     threads: int
+    device: str = "cpu"
 
     @property
     def context(self) -> int:

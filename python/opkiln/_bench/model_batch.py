@@ -33,9 +33,8 @@ def measure(job: Job, batches: Sequence[int], peers: Sequence[str], rounds: int)
     tokens, chance = range(config.get_text_config().vocab_size), random.Random(0)
     prompts = [chance.choices(tokens, k=job.prompt_tokens) for _ in range(max(batches))]
     settings = {"source": job.source, "scheme": job.scheme, "context": job.context}
-    own = worker(
-        model_worker.language_model_batch, threads=job.threads, sequences=len(prompts), **settings
-    )
+    settings |= {"threads": job.threads, "device": job.device}
+    own = worker(model_worker.language_model_batch, sequences=len(prompts), **settings)
     workers: dict[str, Any] = {"opkiln": own}
     try:
         if "llama.cpp" in peers:

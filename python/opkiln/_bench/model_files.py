@@ -93,10 +93,13 @@ def open_config(source: str, scheme: dict[str, Any]) -> Any:
     return shapes.named_config(source) if _is_named(source) else open_model(source, scheme).config
 
 
-def open_model(source: str, scheme: dict[str, Any]) -> Any:
-    """The output layer gets the others' width, as in the peers. A quantized model is kept."""
+def open_model(source: str, scheme: dict[str, Any], device: str = "cpu") -> Any:
+    """The output layer gets the others' width, as in the peers. A quantized model is kept.
+
+    Random weights are made on ``device``, and a checkpoint's stay on the CPU.
+    """
     if _is_named(source):
-        return shapes.random_model(shapes.named_config(source), **scheme)
+        return shapes.random_model(shapes.named_config(source), **scheme, device=device)
     contents = open_contents(source, scheme.get("activations"), text_only=True)
     policy = None if contents.layers else Policy.of(**scheme, rules={"*": {}})
     return build_model(contents, torch.float32, policy)[0]

@@ -125,22 +125,27 @@ def language_model(source: str, scheme: dict[str, Any], context: int, threads: i
 
 
 def language_model_batch(
-    source: str, scheme: dict[str, Any], context: int, threads: int, sequences: int
+    source: str, scheme: dict[str, Any], context: int, threads: int, sequences: int, device: str
 ) -> BatchEngine:
-    """``generate_batch``, but no answer goes on until all prompts are in, so each part is timed."""
     import opkiln
     from opkiln._base.limits import MAX_CACHE_TOKENS
+
+    limits: dict[str, Any] = {"max_sequences": sequences, "cache_tokens": MAX_CACHE_TOKENS}
+    model = _open(source, scheme, threads, device)
+    return batch_engine(opkiln.LanguageModel(model, device, context, **limits))
+
+
+def batch_engine(opened: Any, **settings: Any) -> BatchEngine:
+    """``generate_batch``, but no answer goes on until all prompts are in, so each part is timed."""
     from opkiln._text.answer import Answer
     from opkiln._text.generation import Generation, Request
     from opkiln._text.language_model import parts_of
 
-    limits: dict[str, Any] = {"max_sequences": sequences, "cache_tokens": MAX_CACHE_TOKENS}
-    opened = opkiln.LanguageModel(_open(source, scheme, threads), context=context, **limits)
     model, scheduler = parts_of(opened)
 
     def generate(prompts: list[list[int]], count: int) -> tuple[list[int], float, float]:
         scheduler.pool.forget()
-        request = Request(model, count, repetition_penalty=1, ignore_stop=True)
+        request = Request(model, count, repetition_penalty=1, ignore_stop=True, **settings)
         answers = [Answer(request, Generation(prompt)) for prompt in prompts]
 
         def have_begun() -> bool:
@@ -150,7 +155,9 @@ def language_model_batch(
 
         start = time.perf_counter()
         with scheduler.serving(answers):
+            scheduler.pool.runs_ahead = False  # Or each answer would get two tokens.
             scheduler.wait(have_begun)
+            scheduler.pool.runs_ahead = model.decoder.runs_ahead
             middle = time.perf_counter()
             for answer in answers:
                 answer.is_paused = False
@@ -204,13 +211,13 @@ def transformers_engine(model: Any) -> Engine:
     return generate
 
 
-def _open(source: str, scheme: dict[str, Any], threads: int) -> Any:
+def _open(source: str, scheme: dict[str, Any], threads: int, device: str = "cpu") -> Any:
     import torch
 
     from opkiln._bench.model_files import open_model
 
     torch.set_num_threads(threads)
-    return open_model(source, scheme)
+    return open_model(source, scheme, device)
 
 
 def peak_resident_bytes() -> int:

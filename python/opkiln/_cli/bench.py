@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from opkiln._bench import linear, model, model_batch
+from opkiln._base.checks import check_device
+from opkiln._bench import USUAL_MODEL_PEERS, linear, model, model_batch
 from opkiln._cli._common import apply_threads
 from opkiln._cli._scheme import scheme_of
 from opkiln._ops import native
@@ -27,19 +28,26 @@ def _run_linear(options: argparse.Namespace) -> None:
 def _run_model(options: argparse.Namespace) -> None:
     apply_threads(options)
     sizes = (options.prompt_tokens, options.new_tokens)
-    job = model.Job(options.model, scheme_of(options), *sizes, torch.get_num_threads())
-    if options.batch is not None and "xnnpack" in options.peers:
+    device = check_device("--device", options.device)
+    job = model.Job(options.model, scheme_of(options), *sizes, torch.get_num_threads(), str(device))
+    peers, batches = options.peers, None if options.batch is None else options.batch or [32]
+    if device.type != "cpu":
+        if peers:
+            raise ValueError(f"--peers are timed only on a CPU, not on {device}")
+        batches = batches or [1]
+    elif peers is None:
+        peers = USUAL_MODEL_PEERS
+    if batches and "xnnpack" in (peers or ()):
         raise ValueError("--batch can't time xnnpack, whose program holds one sequence")
-    kind: Any = model if options.batch is None else model_batch
-    batches = () if options.batch is None else (options.batch or [32],)
-    rows = kind.measure(job, *batches, options.peers, options.rounds)
+    kind: Any = model_batch if batches else model
+    rows = kind.measure(job, *([batches] if batches else []), peers or (), options.rounds)
     if options.json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
         return
-    print(
-        f"{job.source}, {job.prompt_tokens} + {job.new_tokens} tokens, {job.threads} threads, "
-        f"{native.active_isa()}"
-    )
+    machine = f"{job.threads} threads, {native.active_isa()}"
+    if device.type == "cuda":
+        machine = torch.cuda.get_device_name(device)
+    print(f"{job.source}, {job.prompt_tokens} + {job.new_tokens} tokens, {machine}")
     print(kind.as_table(rows))
 
 

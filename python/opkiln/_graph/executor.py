@@ -73,19 +73,3 @@ class Executor:
 def _shaped(flat: torch.Tensor, row: list[int]) -> torch.Tensor:
     shape = torch.Size(row[_RANK + 1 :][: row[_RANK]])
     return flat[: shape.numel()].view(shape)
-
-
-def as_cuda_graph(run: Run, device: torch.device) -> Run:
-    """``run`` as one launch. It is run once first, so repeating it must do no harm."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
-        run()  # Kernels load on first use, which a capture forbids.
-        # PyTorch's own stream for captures belongs to whichever GPU captured first.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            results = run()
-
-    def replay(_alive: object = run) -> list[torch.Tensor]:
-        graph.replay()
-        return results
-
-    return replay

@@ -23,7 +23,6 @@ from opkiln._models.caches import Pool
 from opkiln._models.families import spec_of
 from opkiln._models.families.unmodified import drops_values
 from opkiln._models.fused import FusedDecoder
-from opkiln._models.paged import fuse
 from opkiln._models.spec import NotFusable
 from opkiln._ops import torch_internals
 from opkiln._text.jobs import Continuation
@@ -95,7 +94,7 @@ class FusedGenerate:
             self.warn(reason)
             return self.__wrapped__(*args, **kwargs)
         # Each call has a scheduler to itself. One is kept for the next, which may begin with the
-        # same tokens, and since a cache's CUDA graph takes long to capture.
+        # same tokens.
         with _FUSING:
             scheduler = idle.pop() if idle else _scheduler_for(decoder)
         is_seen = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
@@ -130,7 +129,7 @@ class FusedGenerate:
                 spec = spec_of(self._model)
                 if reason := why_not_causal(self._model):
                     raise NotFusable(reason)
-                self._decoder = fuse(spec, MAX_CONTEXT, narrows=False)
+                self._decoder = FusedDecoder(spec, MAX_CONTEXT, narrows=False)
             except NotFusable as reason:
                 self.warn(f"{type(self._model).__name__} is not fused: {reason}")
             self._fingerprint = _fingerprint(self._model)
@@ -293,8 +292,6 @@ class _Forward:
             if name not in (*_SERVED, self._cache_name) and not is_unset:
                 return f"the call has {name}"
         ids, theirs = given["input_ids"], given.get(self._cache_name)
-        if len(ids) != 1 and not self._decoder.has_pages:
-            return "the call has several sequences, which the fused path batches only on a CPU"
         if type(theirs).__name__ != "DynamicCache" or not given.get("use_cache", True):
             return "the call asks for another kind of cache, or for none"
         if given[self._cache_name].get_seq_length() > 0:

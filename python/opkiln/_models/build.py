@@ -10,7 +10,7 @@ from opkiln._base.limits import MAX_CONTEXT
 from opkiln._models.decoder import Decoder
 from opkiln._models.families import spec_of
 from opkiln._models.families.unmodified import drops_values
-from opkiln._models.paged import fuse
+from opkiln._models.fused import FusedDecoder
 from opkiln._models.spec import NotFusable
 
 
@@ -52,7 +52,7 @@ def build_decoder(
     for module in filter(drops_values, model.modules()):
         module.training = False
     try:
-        return fuse(dataclasses.replace(spec_of(model), cache_dtype=cache_dtype), context)
+        return FusedDecoder(dataclasses.replace(spec_of(model), cache_dtype=cache_dtype), context)
     except NotFusable as reason:
         sentence = not_fused_sentence(model, reason)
     if cache_dtype != torch.float16:

@@ -6,12 +6,13 @@ cache can't go back far, copies of it from around its prompt's end stay too.
 
 import bisect
 import collections
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
 import torch
 
-from opkiln._models.decoder import GRID, Batch, Cache, Decoder
+from opkiln._models.decoder import GRID, Batch, Cache, CacheFull, Decoder
 from opkiln._models.mixers.base import PAGE
 
 # Templates end a prompt with a few tokens that the next turn leaves out.
@@ -41,6 +42,10 @@ class Feed(NamedTuple):
     tokens: list[int]
     last: int  # How many of them logits are wanted after.
 
+    @property
+    def is_ahead(self) -> bool:
+        return bool(self.tokens) and self.tokens[0] < 0
+
 
 class Pool:
     """One thread at a time may use it, but any may ``close``, even from a finalizer.
@@ -51,12 +56,16 @@ class Pool:
     Attributes:
         max_sequences: 1 if the decoder has only one cache. More can be open, but each then
             computes its text again after another's turn.
+        runs_ahead: whether to use ``feed_ahead``.
     """
 
     def __init__(self, decoder: Decoder, max_tokens: int | None = None) -> None:
         self.max_tokens = None if max_tokens is None else _pages(max_tokens) * PAGE
         self.max_sequences = 1 if decoder.has_one_cache else None
+        self.runs_ahead = decoder.runs_ahead
         self._decoder = decoder
+        if self.max_tokens is not None:
+            decoder.expect(self.max_tokens)
         self._open: dict[Sequence, None] = {}
         self._ended: dict[Sequence, None] = {}  # The longest unused is first.
         self._closing: collections.deque[Sequence] = collections.deque()
@@ -132,17 +141,32 @@ class Pool:
         wanted = end - (len(text) - last)
         return Feed(sequence, text[start:end], max(min(wanted, max(end - start, 1)), 0))
 
-    def step(self, feeds: list[Feed]) -> torch.Tensor:
-        """Adds each feed to its sequence. Gives the wanted logits, in order, as float32 rows."""
-        if len(feeds) == 1 and len(feeds[0].tokens) == feeds[0].last == 1:
+    def feed_ahead(self, sequence: Sequence, row: int) -> Feed | None:
+        """The token that is being picked in that row of the next step's ``choices``, if it has
+        room. Once that token is known, add it to ``sequence.tokens``.
+        """
+        length = len(sequence.tokens)
+        if length == self._decoder.rope_switch or not self.reserve(sequence, length + 1):
+            return None
+        return Feed(sequence, [-1 - row], 1)
+
+    def step(
+        self, feeds: list[Feed], choices: torch.Tensor | None = None, borrows: bool = False
+    ) -> torch.Tensor:
+        """Adds each feed to its sequence. Gives the wanted logits, in order, as float32 rows.
+
+        The last two arguments are those of :class:`Batch`.
+        """
+        if len(feeds) == 1 and len(feeds[0].tokens) == feeds[0].last == 1 and choices is None:
             sequence, tokens, _ = feeds[0]  # Decoding feels each microsecond.
             position = len(sequence.tokens)
             if position >= sequence.prompt_length and position < len(sequence.blocks) * PAGE:
-                logits = self._decoder.step(Batch(tokens, [position], [0], [0]), [sequence.cache])
+                batch = Batch(tokens, [position], [0], [0], None, borrows)
+                logits = self._decoder.step(batch, [sequence.cache])
                 sequence.tokens += tokens
                 return logits
         computed = [feed for feed in feeds if feed.tokens]
-        logits = self._compute(computed) if computed else torch.empty(0)
+        logits = self._compute(computed, choices, borrows) if computed else torch.empty(0)
         if len(computed) == len(feeds):
             return logits
         parts = iter(logits.split([feed.last for feed in computed]) if computed else ())
@@ -152,15 +176,21 @@ class Pool:
     def close(self, sequence: Sequence) -> None:
         self._closing.append(sequence)
 
-    def forget(self) -> None:
-        """Frees what ended sequences hold, so that no later one begins with their tokens."""
+    def forget(self) -> bool:
+        """Frees what ended sequences hold, so that no later one begins with their tokens.
+
+        False if there were none.
+        """
         self._end_closed()
-        for sequence in list(self._ended):
+        for sequence in (ended := list(self._ended)):
             self._discard(sequence)
         if self._resident not in self._open:
             self._resident.tokens = []
+        return bool(ended)
 
-    def _compute(self, feeds: list[Feed]) -> torch.Tensor:
+    def _compute(
+        self, feeds: list[Feed], choices: torch.Tensor | None, borrows: bool
+    ) -> torch.Tensor:
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -174,11 +204,15 @@ class Pool:
             sequences += [index] * len(new)
             rows += range(len(tokens) - last, len(tokens))
         caches = [feed.sequence.cache for feed in feeds]
-        logits = self._decoder.step(Batch(tokens, positions, sequences, rows), caches)
+        logits = self._decoder.step(
+            Batch(tokens, positions, sequences, rows, choices, borrows), caches
+        )
         row = 0
         for sequence, new, last in feeds:
-            sequence.tokens += new
             row += last
+            if new[0] < 0:
+                continue
+            sequence.tokens += new
             if last == 1 and len(sequence.tokens) == sequence.prompt_length:
                 sequence.after_prompt = logits[row - 1 : row].clone()
             if len(sequence.tokens) in sequence.marks:
@@ -194,7 +228,7 @@ class Pool:
         if others:
             source = max(others, key=usable.__getitem__)
             kept = usable[source]
-            # Without pages a fork is a copy, and on a GPU a new cache needs a new CUDA graph.
+            # Without pages a fork is a copy.
             if (
                 source in self._ended
                 and self._decoder.max_rewind is None
@@ -202,7 +236,8 @@ class Pool:
             ):
                 self._take_over(sequence, source, kept)
             elif kept > 0:
-                self._fork(sequence, source, kept)
+                with contextlib.suppress(CacheFull):  # Then it starts with nothing.
+                    self._fork(sequence, source, kept)
                 if source in self._ended:
                     self._ended[source] = self._ended.pop(source)
         return max(shared.values(), default=0)
@@ -248,8 +283,9 @@ class Pool:
             self._decoder.take_snapshot()
             return
         copy = Sequence(Cache(), prompt_length=sequence.prompt_length, is_long=sequence.is_long)
-        self._fork(copy, sequence, len(sequence.tokens))
-        self._end(copy)
+        with contextlib.suppress(CacheFull):
+            self._fork(copy, sequence, len(sequence.tokens))
+            self._end(copy)
 
     def _hold(self, sequence: Sequence, blocks: list[object]) -> None:
         sequence.blocks += blocks

@@ -14,6 +14,10 @@ GRID = 64
 _FIRST_CAPACITY = 1024
 
 
+class CacheFull(torch.OutOfMemoryError):
+    """The device has no memory for more of the cache. What raised this has changed no cache."""
+
+
 class Batch(NamedTuple):
     """The tokens of a step, flat: each has a position, and a sequence, which indexes the caches."""
 
@@ -21,6 +25,9 @@ class Batch(NamedTuple):
     positions: Sequence[int]
     sequences: Sequence[int]
     rows: Sequence[int]  # The tokens after which logits are wanted, in order.
+    # For a decoder that runs ahead: the sampler's, whose token in a row stands in for -1 - row.
+    choices: torch.Tensor | None = None
+    borrows: bool = False  # The logits need last only until the decoder's next step.
 
     @classmethod
     def of(cls, tokens: Sequence[int], position: int, last: int = 1) -> "Batch":
@@ -53,6 +60,7 @@ class Decoder(abc.ABC):
     rope_switch: int | None = None
     has_one_cache = False  # Its own, whichever a step is given.
     has_pages = False  # Then a fork shares them, and a step reads the weights once for all.
+    runs_ahead = False  # A step returns before the device has computed it.
     # How far a cache can go back from its furthest, other than to the start. None is any way.
     max_rewind: int | None = None
 
@@ -62,8 +70,42 @@ class Decoder(abc.ABC):
         self.max_tokens = min(max_tokens, context)
         self.max_rows = min(max_rows, self.max_tokens)
 
+    @abc.abstractmethod
     def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
         """Adds the tokens to their caches. Gives float32 ``[len(batch.rows), vocabulary]``."""
+
+    def resumes_at(self, cache: Cache, wanted: int) -> int:
+        """The latest position, up to ``wanted``, at which a step can go on with this cache."""
+        can = self.max_rewind is None or cache.furthest - wanted <= self.max_rewind
+        return wanted if can else 0
+
+    @abc.abstractmethod
+    def fork(self, cache: Cache, length: int) -> Cache:
+        """One that holds the same first ``length`` tokens, and goes its own way."""
+
+    def take_snapshot(self) -> None:  # noqa: B027
+        """In place of a fork, if it has one cache: ``resumes_at`` then reaches this position."""
+
+    def expect(self, tokens: int) -> None:  # noqa: B027
+        """All caches together will hold at most so many."""
+
+    @abc.abstractmethod
+    def release(self, cache: Cache) -> None:
+        """Empties a cache. Until then, it holds its pages."""
+
+    @abc.abstractmethod
+    def empty_state(self, capacity: int) -> list[torch.Tensor]:
+        """The tensors of a cache. Each grows along its second dimension."""
+
+    def _check_fits(self, length: int) -> None:
+        if length > self.context:
+            raise ValueError(f"tokens: {length} of them don't fit the context of {self.context}")
+
+
+class UnpagedDecoder(Decoder):
+    """Each sequence has tensors of its own, and a call of its own."""
+
+    def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
         if len(batch.tokens) == len(batch.rows) == 1:  # Decoding feels each microsecond.
             cache, position = caches[batch.sequences[0]], batch.positions[0]
             self._make_room(cache, position + 1)
@@ -82,22 +124,12 @@ class Decoder(abc.ABC):
                 start = end
         return results[0] if len(results) == 1 else torch.cat(results)
 
-    def resumes_at(self, cache: Cache, wanted: int) -> int:
-        """The latest position, up to ``wanted``, at which a step can go on with this cache."""
-        can = self.max_rewind is None or cache.furthest - wanted <= self.max_rewind
-        return wanted if can else 0
-
     def fork(self, cache: Cache, length: int) -> Cache:
-        """One that holds the same first ``length`` tokens, and goes its own way."""
         with torch.inference_mode(False):  # It outlives the caller's mode.
             tensors = [tensor.clone() for tensor in cache.tensors]
         return Cache(tensors, cache.capacity, furthest=cache.furthest)
 
-    def take_snapshot(self) -> None:  # noqa: B027
-        """In place of a fork, if it has one cache: ``resumes_at`` then reaches this position."""
-
     def release(self, cache: Cache) -> None:
-        """Empties a cache. Until then, it holds its pages."""
         cache.tensors, cache.capacity, cache.prepared, cache.furthest = [], 0, None, 0
 
     @abc.abstractmethod
@@ -105,14 +137,6 @@ class Decoder(abc.ABC):
         self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
     ) -> torch.Tensor:
         """At most ``max_tokens`` of one sequence. With ``max_rows`` rows, the last is wanted."""
-
-    @abc.abstractmethod
-    def empty_state(self, capacity: int) -> list[torch.Tensor]:
-        """The tensors of a cache. Each grows along its second dimension."""
-
-    def _check_fits(self, length: int) -> None:
-        if length > self.context:
-            raise ValueError(f"tokens: {length} of them don't fit the context of {self.context}")
 
     def _make_room(self, cache: Cache, length: int) -> None:
         """Doubles the cache as the text grows, since a model's whole context may not fit."""
@@ -139,7 +163,7 @@ def cut(batch: Batch, start: int, stop: int, tokens: int, rows: int) -> tuple[in
 
 def runs_of(batch: Batch) -> Iterator[tuple[int, int]]:
     """The ranges in which one sequence's positions follow each other."""
-    _, positions, sequences, _ = batch
+    positions, sequences = batch.positions, batch.sequences
     starts = [
         at
         for at in range(1, len(positions))

@@ -1,26 +1,28 @@
 """A decoder whose step is one graph."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from opkiln._graph.executor import Executor, Run, as_cuda_graph
+from opkiln._graph.executor import Executor
 from opkiln._graph.graph import Graph, Value
 from opkiln._graph.recorder import record
 from opkiln._models.blocks import Transformer
-from opkiln._models.decoder import Batch, Cache, Decoder
+from opkiln._models.decoder import Batch, Cache, Decoder, cut, runs_of
+from opkiln._models.launcher import Call, Launcher, bucket_of
 from opkiln._models.long_rope import RopeSwitch
 from opkiln._models.mixers.attention import SelfAttention
 from opkiln._models.mixers.base import PAGE, Room, Step
+from opkiln._models.pages import WINDOW_REWIND, PagedState
 from opkiln._models.spec import NotFusable, Spec
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 
 # More would take memory for activations and gain no speed. A GPU needs many to hide launches.
 MAX_TOKENS = {"cpu": 512, "cuda": 2048}
-_MAX_ROWS = 64
+_MAX_ROWS = {"cpu": 64, "cuda": 128}
 
 
 def ids(*shape: int) -> Value:
@@ -28,11 +30,15 @@ def ids(*shape: int) -> Value:
 
 
 class FusedDecoder(Decoder):
-    """Each sequence has tensors of its own, and a call of its own."""
+    """Its sequences' caches are pages of one state, and a call takes many of them."""
+
+    has_pages = True
 
     def __init__(self, spec: Spec, context: int, narrows: bool = True) -> None:
         """It shares the spec's weights. ``narrows`` is that of :class:`Projections`."""
-        super().__init__(context, spec.vocabulary_size, MAX_TOKENS[spec.device.type], _MAX_ROWS)
+        kind = spec.device.type
+        super().__init__(context, spec.vocabulary_size, MAX_TOKENS[kind], _MAX_ROWS[kind])
+        self.runs_ahead = kind == "cuda"
         self.device = spec.device
         self._lock = threading.Lock()
         self._stream: Any = None
@@ -48,25 +54,46 @@ class FusedDecoder(Decoder):
                         f"it needs {op.full_name}, which has no {self.device.type} kernel"
                     )
             self._executor = Executor(graph, self.device)
-            # A lone token, its position and its row, for every decode step.
-            self._one_token = torch.zeros(3, dtype=torch.int64, device=self.device)
-            # A copy from unpinned memory has read it when it returns, so it can be used again.
-            self._on_host = self._one_token.cpu()
-        self._numbers = self._on_host.numpy()
-        self._is_cuda = self._one_token.is_cuda
-        self.max_rewind = self._least_rewind(None)
+            self.state = PagedState(self.transformer, headroom=graph.memory_plan.nbytes)
+        self._launcher = Launcher(self._executor.prepare, self.state)
+        forgets = any(it is not None and it < context for it in self.transformer.windows)
+        self.max_rewind = self._least_rewind(WINDOW_REWIND if forgets else None)
 
     @property
     def graph(self) -> Graph:
         return self._executor.graph
 
     def step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
-        if self.rope_switch is None:
-            return self._step(batch, caches)
-        return self._switch.step(batch, lambda part: self._step(part, caches))
+        """It raises :class:`CacheFull` if the GPU has no memory for the pages."""
+        positions, runs = batch.positions, list(runs_of(batch))
+        spans = [(caches[batch.sequences[a]], positions[a], positions[b - 1] + 1) for a, b in runs]
+        with self._lock:
+            self._follow_last_stream(batch.choices)
+            for cache, start, stop in spans:
+                self._check_fits(stop)
+                if cache.slot is None:
+                    cache.slot = self.state.take_slot()
+                self.state.make_room(cache.slot, start, stop, cache.keeps_all)
+            for cache, start, stop in spans:
+                cache.advance(start, stop)
+            if self.rope_switch is None:
+                return self._compute(batch, runs, caches)
+            return self._switch.step(batch, lambda it: self._compute(it, runs_of(it), caches))
 
-    def _step(self, batch: Batch, caches: Sequence[Cache]) -> torch.Tensor:
-        return super().step(batch, caches)
+    def fork(self, cache: Cache, length: int) -> Cache:
+        with self._lock:
+            self._follow_last_stream()
+            slot = None if cache.slot is None else self.state.fork(cache.slot, length)
+        return Cache(slot=slot, furthest=cache.furthest)
+
+    def expect(self, tokens: int) -> None:
+        self.state.expected_pages = -(-tokens // PAGE)
+
+    def release(self, cache: Cache) -> None:
+        with self._lock:
+            slot, cache.slot, cache.furthest = cache.slot, None, 0
+            if slot is not None:
+                self.state.release(slot)
 
     def record_program(self, context: int, max_tokens: int) -> Graph:
         """The same step for a .pte: ``[1, T]`` tokens and a position, to the last one's logits."""
@@ -98,21 +125,33 @@ class FusedDecoder(Decoder):
         return [torch.empty(it.shape, dtype=it.dtype, device=self.device) for it in state]
 
     def read_cache(self, cache: Cache, length: int) -> list[list[torch.Tensor]]:
-        """For each mixer with state: an attention's keys and values, or else a copy of it."""
-        places = torch.arange(length, device=self.device)
-        return [
-            mixer.read_cache(pieces[0], pieces[1], places)
-            if isinstance(mixer, SelfAttention)
-            else [piece[0].clone() for piece in pieces]
-            for mixer, pieces in self.transformer.by_owner(cache.tensors).items()
-        ]
+        """For each mixer with state: an attention's keys and values, or else a copy of it.
 
-    def forward(self, tokens: Any, position: Any, rows: Any, *state: Any) -> Any:
-        step = Step(tokens, position, dict.fromkeys(self.transformer.windows))
-        return self.transformer(step, rows, state)
+        What has left a window reads as zeros.
+        """
+        assert cache.slot is not None
+        found = []
+        with self._lock:
+            self._follow_last_stream()
+            for mixer, pieces in self.transformer.by_owner(self.state.tensors).items():
+                if isinstance(mixer, SelfAttention):
+                    places = self.state.places(cache.slot, mixer.spec.window, length)
+                    pair = mixer.read_cache(pieces[0], pieces[1], places.clamp(min=0))
+                    found.append([it.masked_fill_(places[:, None] < 0, 0) for it in pair])
+                else:
+                    found.append([piece[cache.slot].clone() for piece in pieces])
+        return found
+
+    def forward(self, tokens: Any, runs: Any, rows: Any, *tables_and_state: Any) -> Any:
+        windows = self.transformer.windows
+        step = Step(tokens, runs, dict(zip(windows, tables_and_state, strict=False)))
+        return self.transformer(step, rows, tables_and_state[len(windows) :])
 
     def _record(self) -> Graph:
-        inputs = [ids(self.max_tokens), ids(1), ids(self.max_rows)]
+        rows = bucket_of(self.max_rows)
+        tokens = max(self.max_tokens, rows)
+        inputs = [ids(tokens), ids(tokens, 3), ids(rows)]
+        inputs += [Value((1, 1), torch.int32) for _ in self.transformer.windows]
         return record(self.forward, inputs, self.transformer.state(self.transformer.room(1)))
 
     def _program_positions(self, context: int, max_tokens: int) -> dict[int | None, int]:
@@ -126,33 +165,47 @@ class FusedDecoder(Decoder):
         limits = (of_windows, *(mixer.max_rewind for mixer in self.transformer.mixers))
         return min((it for it in limits if it is not None), default=None)
 
-    def _run(
-        self, tokens: Sequence[int], position: int, rows: list[int], cache: Cache
+    def _compute(
+        self, batch: Batch, runs: Iterable[tuple[int, int]], caches: Sequence[Cache]
     ) -> torch.Tensor:
-        with self._lock:
-            if self._is_cuda:
-                self._follow_last_stream()
-            if len(tokens) == len(rows) == 1:
-                run = self._decode(tokens[0], position, cache)
-            else:
-                numbers = torch.tensor([*tokens, position, *rows], device=self.device)
-                inputs = numbers.split([len(tokens), 1, len(rows)])
-                run = self._executor.prepare(*inputs, *cache.tensors)
-            return run()[0].clone()
+        calls = self._cut_into_calls(batch, runs, caches)
+        if len(calls) == 1:
+            logits = self._launcher.launch(calls[0], batch.choices)
+            return logits if batch.borrows else logits.clone()
+        shape = (len(batch.rows), self.vocabulary_size)
+        logits = torch.empty(shape, dtype=torch.float32, device=self.device)
+        for it, part in zip(calls, logits.split([len(it.rows) for it in calls]), strict=True):
+            part.copy_(self._launcher.launch(it, batch.choices))
+        return logits
 
-    def _decode(self, token: int, position: int, cache: Cache) -> Run:
-        self._numbers[0], self._numbers[1] = token, position
-        if self._is_cuda:
-            self._one_token.copy_(self._on_host, non_blocking=True)
-        if cache.prepared is None:
-            run = self._executor.prepare(*self._one_token.split(1), *cache.tensors)
-            # Launching a token's kernels takes longer than running them.
-            cache.prepared = as_cuda_graph(run, self.device) if self._is_cuda else run
-        return cache.prepared
+    def _cut_into_calls(
+        self, batch: Batch, runs: Iterable[tuple[int, int]], caches: Sequence[Cache]
+    ) -> list[Call]:
+        calls = [last := Call([], [], [])]
+        for start, stop in runs:
+            slot = caches[batch.sequences[start]].slot
+            assert slot is not None
+            while start < stop:
+                end, rows = cut(batch, start, stop, self.max_tokens, self.max_rows)
+                if (
+                    len(last.tokens) + end - start > self.max_tokens
+                    or len(last.rows) + len(rows) > self.max_rows
+                    or slot in last.runs[::3]
+                ):
+                    calls.append(last := Call([], [], []))
+                last.rows.extend([len(last.tokens) + row for row in rows])
+                last.runs.extend((slot, batch.positions[start], end - start))
+                last.tokens.extend(batch.tokens[start:end])
+                start = end
+        return calls
 
-    def _follow_last_stream(self) -> None:
-        """Steps share the executor's memory, so those on different streams must not overlap."""
+    def _follow_last_stream(self, read: torch.Tensor | None = None) -> None:
+        """Steps share their memory, so those on different streams must not overlap."""
+        if self.device.type != "cuda":
+            return
         stream = torch.cuda.current_stream(self.device)
         if self._stream not in (None, stream):
             stream.wait_stream(self._stream)
+            if read is not None:
+                read.record_stream(stream)
         self._stream = stream

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import cache_utils
 
-from opkiln._models.decoder import Batch, Cache, Decoder
+from opkiln._models.decoder import Batch, Cache, UnpagedDecoder
 from opkiln._models.rope_tables import install_rope_tables
 from opkiln._ops import torch_internals
 
@@ -58,7 +58,7 @@ class _CacheView(cache_utils.Cache):  # type: ignore[misc]
         return self._end, 0
 
 
-class GenericDecoder(Decoder):
+class GenericDecoder(UnpagedDecoder):
     def __init__(self, model: Any, context: int, why_not_fused: str) -> None:
         """It changes the model's mode and its RoPE modules, so give it a copy of a user's."""
         vocabulary_size = model.config.get_text_config(decoder=True).vocab_size

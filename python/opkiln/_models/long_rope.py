@@ -1,7 +1,6 @@
 """LongRoPE on the fused path. A text past some length has other frequencies, from its start."""
 
 import itertools
-import threading
 from collections.abc import Callable
 
 import torch
@@ -22,7 +21,6 @@ class RopeSwitch:
         if len(lengths) > 1:
             raise NotFusable("its layers' LongRoPEs switch at different lengths")
         self.length = next(iter(lengths), None)
-        self._lock = threading.Lock()
 
     def step(self, batch: Batch, run: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         """Runs the long texts and the short ones apart."""
@@ -36,10 +34,9 @@ class RopeSwitch:
             start, stop = spans[0][0], spans[-1][1]
             rows = [row - start for row in batch.rows if start <= row < stop]
             tokens, positions, sequences = (it[start:stop] for it in batch[:3])
-            with self._lock:
-                for held, own in self._choices:
-                    held.copy_(own.long if long else own.short)
-                results.append(run(Batch(tokens, positions, sequences, rows)))
+            for held, own in self._choices:
+                held.copy_(own.long if long else own.short)
+            results.append(run(Batch(tokens, positions, sequences, rows, batch.choices)))
         return torch.cat(results)
 
     def fix(self, graph: Graph, context: int) -> Graph:

@@ -1,12 +1,17 @@
 """The state of many sequences: keys and values in pages, and the rest in a slot for each."""
 
+import contextlib
 import heapq
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
+from opkiln._graph.graph import Value
 from opkiln._models.blocks import Transformer
+from opkiln._models.decoder import CacheFull
 from opkiln._models.mixers.attention import SelfAttention
 from opkiln._models.mixers.base import PAGE, Room
 
@@ -14,6 +19,7 @@ from opkiln._models.mixers.base import PAGE, Room
 WINDOW_REWIND = 64
 _FIRST_PAGES = 8
 _NO_PAGE = -1
+_ALLOCATOR_SLACK = 32 << 20  # It takes memory from the GPU in pieces of up to 20 MB.
 
 
 class _Pages:
@@ -22,6 +28,8 @@ class _Pages:
     def __init__(self, pieces: list[int]) -> None:
         self.pieces = pieces  # Where the layers' tensors are in the state.
         self.table = np.full((0, 0), _NO_PAGE, np.int32)  # [slot, position // PAGE]
+        self.on_device = torch.from_numpy(self.table)
+        self.is_stale = False  # That copy of the table.
         self.holders: list[int] = []
         # The lowest is taken first. So memory that was never needed is never touched, and a lone
         # sequence reads straight on.
@@ -40,12 +48,18 @@ class _Pages:
 class PagedState:
     """Its tensors double as more is needed. Forks share a page until one of them writes to it.
 
+    On a GPU they grow by less where that is all that fits, and then raise :class:`CacheFull`.
+
     Attributes:
-        prepared: what a decoder has made for these very tensors and tables, or None.
+        prepared: what a decoder has made for these very tensors and tables.
+        expected_pages: doubling stops there.
     """
 
-    def __init__(self, transformer: Transformer) -> None:
-        self._transformer = transformer
+    def __init__(self, transformer: Transformer, headroom: int) -> None:
+        """It leaves ``headroom`` bytes of a GPU's memory free, for a step's scratch."""
+        self.device = transformer.spec.device
+        self.expected_pages: int | None = None
+        self._transformer, self._headroom = transformer, headroom
         owners = list(enumerate(transformer.owners))
         paged = {at: it.spec.window for at, it in owners if isinstance(it, SelfAttention)}
         self._pages = {
@@ -57,22 +71,28 @@ class PagedState:
         self._free_slots: list[int] = []
         room = Room(0, dict.fromkeys(self._pages, 0))
         self.tensors = [
-            torch.empty(it.shape, dtype=it.dtype, device="cpu") for it in transformer.state(room)
+            torch.empty(it.shape, dtype=it.dtype, device=self.device)
+            for it in transformer.state(room)
         ]
-        self.prepared: Any = None
+        self.prepared: dict[int, Any] = {}
 
     @property
     def tables(self) -> list[torch.Tensor]:
-        return [torch.from_numpy(pages.table) for pages in self._pages.values()]
+        return [pages.on_device for pages in self._pages.values()]
 
     @property
     def pages_in_use(self) -> dict[int | None, int]:
         return {window: len(it.holders) - len(it.free) for window, it in self._pages.items()}
 
+    def update_tables(self) -> None:
+        for pages in self._pages.values():
+            if pages.is_stale and not pages.on_device.is_cpu:
+                pages.on_device.copy_(torch.from_numpy(pages.table), non_blocking=True)
+            pages.is_stale = False
+
     def take_slot(self) -> int:
         if not self._free_slots:
-            slots = max(2 * self._slots, 1)
-            self._grow(slots)
+            slots = self._grow(self._slots, max(self._slots, 1), lambda it: self._room(it, {}))
             for pages in self._pages.values():
                 self._resize_table(pages, slots, pages.table.shape[1])
             self._free_slots, self._slots = list(range(self._slots, slots)), slots
@@ -87,6 +107,7 @@ class PagedState:
     def fork(self, slot: int, length: int) -> int:
         other = self.take_slot()
         for pages in self._pages.values():
+            pages.is_stale = True
             for index in pages.held_by(slot):
                 if index * PAGE < length:
                     pages.holders[pages.table[slot, index]] += 1
@@ -115,23 +136,21 @@ class PagedState:
         """Where a slot's first positions are. Those that it no longer has are negative."""
         positions = torch.arange(length)
         table = torch.from_numpy(self._pages[window].table[slot])
-        return table[positions // PAGE] * PAGE + positions % PAGE
+        return (table[positions // PAGE] * PAGE + positions % PAGE).to(self.device)
 
     def _replace(self, pages: _Pages, slot: int, index: int, copies: bool) -> None:
         old = pages.table.item(slot, index)
         if copies and old == _NO_PAGE:
             raise ValueError(f"the cache no longer holds position {index * PAGE}")
         if not pages.free:
-            added = range(len(pages.holders), max(2 * len(pages.holders), _FIRST_PAGES))
-            self._grow(self._slots, pages, added.stop)
-            pages.holders += [0] * len(added)
-            pages.free += added
+            self._add_pages(pages)
         new = pages.free[0]
         for at in pages.pieces if copies else ():
             tensor = self.tensors[at]  # Both keys and values have the head size third.
             by_page = tensor.view(len(tensor), -1, PAGE * tensor.shape[2])
             by_page[:, new] = by_page[:, old]
         heapq.heappop(pages.free)
+        pages.is_stale = True
         if old != _NO_PAGE:
             pages.drop(slot, index)
         pages.holders[new], pages.table[slot, index] = 1, new
@@ -139,19 +158,73 @@ class PagedState:
     def _resize_table(self, pages: _Pages, slots: int, width: int) -> None:
         table = np.full((slots, width), _NO_PAGE, np.int32)
         table[: len(pages.table), : pages.table.shape[1]] = pages.table[:slots]
-        self.prepared, pages.table = None, table
+        with torch.inference_mode(False):  # It outlives the caller's mode.
+            on_device = torch.from_numpy(table).to(self.device, non_blocking=True)
+        self._drop_prepared()
+        pages.table, pages.on_device = table, on_device
 
-    def _grow(self, slots: int, grown: _Pages | None = None, count: int = 0) -> None:
-        positions = {
-            window: PAGE * (count if pages is grown else len(pages.holders))
-            for window, pages in self._pages.items()
-        }
-        self.prepared = None
-        # One tensor at a time, so that there is never a second copy of the whole.
-        for at, wanted in enumerate(self._transformer.state(Room(slots, positions))):
-            old = self.tensors[at]
-            if wanted.nbytes > old.nbytes:
-                with torch.inference_mode(False):  # It outlives the caller's mode.
-                    new = old.new_empty(wanted.shape)
-                new[tuple(map(slice, old.shape))] = old
-                self.tensors[at] = new
+    def _add_pages(self, pages: _Pages) -> None:
+        count = len(pages.holders)
+        most = count if self.expected_pages is None else min(count, self.expected_pages - count)
+        most = max(most, _FIRST_PAGES)
+        total = self._grow(count, most, lambda it: self._room(self._slots, {pages: it}))
+        pages.holders += [0] * (total - count)
+        pages.free += range(count, total)
+
+    def _room(self, slots: int, counts: dict[_Pages, int]) -> Room:
+        pages = self._pages.items()
+        return Room(slots, {key: PAGE * counts.get(it, len(it.holders)) for key, it in pages})
+
+    def _grow(self, count: int, most: int, room_for: Callable[[int], Room]) -> int:
+        """Adds as many as fit to a count of slots or pages, up to ``most``. Gives the new count."""
+        while most > 0:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if self._resize(self._transformer.state(room_for(count + most))):
+                    return count + most
+            most //= 2
+        held = sum(it.nbytes for it in self.tensors) / 1e6
+        raise CacheFull(f"{self.device} is out of memory for more than {held:.0f} MB of cache")
+
+    def _resize(self, wanted: list[Value]) -> bool:
+        grown = [at for at, it in enumerate(wanted) if it.nbytes > self.tensors[at].nbytes]
+        if not grown:
+            return True
+        added = sum(wanted[at].nbytes - self.tensors[at].nbytes for at in grown)
+        # A layer at a time, so that there is never a second copy of the whole. Its tensors must
+        # agree in size, even if memory runs out halfway.
+        layers = [list(it) for _, it in groupby(grown, self._transformer.owners.__getitem__)]
+        second_copy = max(sum(self.tensors[at].nbytes for at in it) for it in layers)
+        if not self._has_room(added + second_copy):
+            return False
+        self._drop_prepared()
+        for layer in layers:
+            self.tensors[layer[0] : layer[-1] + 1] = [
+                _enlarged(self.tensors[at], wanted[at].shape) for at in layer
+            ]
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # The old tensors are too small to serve again.
+        return True
+
+    def _has_room(self, nbytes: int) -> bool:
+        if self.device.type != "cuda":
+            return True
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
+        left = min(free, allowed - torch.cuda.memory_reserved(self.device))
+        return nbytes + self._headroom + _ALLOCATOR_SLACK <= left
+
+    def _drop_prepared(self) -> None:
+        if self.device.type == "cuda":
+            # Their memory goes back to the stream that took it, which need not be its last user.
+            torch.cuda.current_stream(self.device).synchronize()
+        self.prepared = {}
+
+
+def _enlarged(old: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    with torch.inference_mode(False):  # It outlives the caller's mode.
+        new = old.new_empty(shape)
+    new[tuple(map(slice, old.shape))] = old
+    if old.is_cuda:
+        old.record_stream(torch.cuda.current_stream(old.device))
+    return new

@@ -59,6 +59,12 @@ class Answer(Job):
         self._start: float | None = None
         self._logprobs: torch.Tensor
 
+    def may_go_on(self) -> bool:
+        return (
+            len(self.result.tokens) + 1 < self._request.max_new_tokens
+            and len(self.text) + 1 < self._request.model.decoder.context
+        )
+
     def begin(self, sequence: caches.Sequence) -> None:
         if self._start is None:
             self._start, self.result.cached_tokens = time.perf_counter(), sequence.cached_tokens

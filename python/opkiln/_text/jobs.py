@@ -18,6 +18,10 @@ class Job:
     is_done = False
     error: Exception | None = None
 
+    def may_go_on(self) -> bool:
+        """Whether it may need another token after the next that it accepts."""
+        return True
+
     def open(self, pool: Pool) -> Sequence:
         return pool.open(self.text, len(self.text) - self.scored)
 

@@ -45,11 +45,11 @@ class LanguageModel:
         mmap: for a .pte, as in :func:`load_program`: it loads sooner, but overwriting the file in
             place then makes each call fail, or kills the process.
         max_sequences: the most answers in a batch; others wait. By default 64, or 4 where they
-            only take turns: on a GPU, or off the fused path.
+            only take turns: off the fused path.
         cache_tokens: the most tokens that all answers hold in the cache, which also limits the
             context. By default, what a quarter of the memory holds, and at least one context.
         cache_dtype: ``"int8"`` nearly halves the cache, at some cost in quality. It needs the
-            fused path on a CPU, and an export keeps it.
+            fused path, and an export keeps it.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
             Of a quantized one, they change only the layers that it left in float.
 
@@ -272,7 +272,6 @@ def _open(
                 f"got {type(source).__name__}"
             )
         place = source.device if device is None else check_device("device", device)
-        _check_cache(cache_dtype, place)
         return open_transformers_model(
             source, tokenizer, adapter, place, context, cache_dtype, scheme
         )
@@ -280,7 +279,6 @@ def _open(
         raise ValueError(f"tokenizer is for a transformers model; {source} uses its own")
     place = check_device("device", device or "cpu")
     if not is_program(source):
-        _check_cache(cache_dtype, place)
         return open_checkpoint(source, adapter, place, context, cache_dtype, scheme)
     if adapter is not None:
         raise ValueError(f"{source} takes no adapter; give it to the export")
@@ -291,11 +289,6 @@ def _open(
         "context", context or model.decoder.context, 1, model.decoder.context
     )
     return model
-
-
-def _check_cache(dtype: torch.dtype, device: torch.device) -> None:
-    if dtype == torch.int8 and device.type != "cpu":
-        raise ValueError(f"cache_dtype: an int8 cache needs a CPU, not {device}")
 
 
 def _as_list(name: str, items: Any, wanted: str) -> list[Any]:

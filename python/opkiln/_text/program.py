@@ -7,7 +7,7 @@ import torch
 
 from opkiln._base.files import PathLike
 from opkiln._executorch.program import Program
-from opkiln._models.decoder import Cache, Decoder
+from opkiln._models.decoder import Cache, UnpagedDecoder
 from opkiln._text import methods
 from opkiln._text.codecs import codec_of_program
 from opkiln._text.model import TextModel
@@ -16,7 +16,7 @@ from opkiln._text.snapshots import Snapshots
 from opkiln._text.stop_strings import check_stop_strings
 
 
-class _ProgramDecoder(Decoder):
+class _ProgramDecoder(UnpagedDecoder):
     """The program holds its cache, so it serves one sequence."""
 
     has_one_cache = True

@@ -2,6 +2,10 @@
 
 It has no thread of its own. Of the threads that wait for a job, one drives the steps for all, so a
 lone caller pays for no handover, and Ctrl-C reaches it.
+
+On a GPU it runs a step ahead. It launches the model on tokens that are still being picked there,
+and only then waits for those, so the GPU has work while the host does its own. The sampler's
+launch comes last, when each job has had its previous token.
 """
 
 import collections
@@ -9,22 +13,30 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 import torch
 
 from opkiln._models.caches import Feed, Pool, Sequence
-from opkiln._models.decoder import GRID
+from opkiln._models.decoder import GRID, CacheFull
 from opkiln._text.jobs import Job
-from opkiln._text.sampling import pick_tokens
+from opkiln._text.sampling import Choices, pick_tokens
 
 _WORTH_SHARING = 16  # Tokens.
 
 _Plan = list[tuple[Job, Feed]]
 
 
+class _Picking(NamedTuple):
+    rows: dict[Job, int]  # Of the choices.
+    choices: Choices
+    start: float  # Of their step.
+
+
 class Scheduler:
     """Jobs start in the order in which they came. When the pool is full, the newest gives up its
-    pages and waits, and what the pool has forgotten of it is then computed again.
+    pages and waits, and what the pool has forgotten of it is then computed again. So it does when
+    the GPU is full, if the pool has a limit; in one with none, no job waits, and they fail.
     """
 
     def __init__(self, pool: Pool, max_sequences: int, step_tokens: int) -> None:
@@ -41,6 +53,8 @@ class Scheduler:
         self._waiting = collections.OrderedDict[Job, None]()
         self._running: dict[Job, Sequence] = {}
         self._is_full = False  # Until a job leaves.
+        self._picking: _Picking | None = None
+        self._last_accepted = 0.0
 
     @contextlib.contextmanager
     def serving(self, jobs: Collection[Job]) -> Iterator[None]:
@@ -107,13 +121,25 @@ class Scheduler:
     def _remove(self, job: Job) -> None:
         self._waiting.pop(job, None)
         if job in self._running:
-            self.pool.close(self._running.pop(job))
+            self._close(job)
             self._is_full = False
 
     def _put_back(self, job: Job) -> None:
         self._waiting[job] = None
         self._waiting.move_to_end(job, last=False)
+        self._close(job)
+
+    def _close(self, job: Job) -> None:
+        if self._picking is not None:
+            self._picking.rows.pop(job, None)  # If it comes back, it draws that token again.
         self.pool.close(self._running.pop(job))
+
+    def _preempt(self, is_new: bool = False) -> Job:
+        newest = next(reversed(self._running))
+        self.preemptions += not is_new
+        self._put_back(newest)
+        self._is_full = True
+        return newest
 
     def _fail(self, job: Job, error: Exception) -> None:
         job.error, job.is_done = error, True
@@ -123,8 +149,11 @@ class Scheduler:
         start = time.perf_counter()
         try:
             self._read_inbox()
-            if plan := self._plan():
-                self._hand_out(plan, self.pool.step([feed for _, feed in plan]), start)
+            try:
+                self._compute(self._plan(), start)
+            except CacheFull:
+                if not self._make_way():
+                    raise
         except Exception as error:
             for job in list(self._running or self._waiting):
                 self._fail(job, error)
@@ -135,20 +164,49 @@ class Scheduler:
             raise
         self.steps += 1
 
+    def _compute(self, plan: _Plan, start: float) -> None:
+        if not plan:
+            self._accept_tokens()
+            return
+        feeds, ahead = [feed for _, feed in plan], {job for job, feed in plan if feed.is_ahead}
+        choices = self._picking.choices.on_device if self._picking and ahead else None
+        logits = self.pool.step(feeds, choices, not any(job.reads_logits for job, _ in plan))
+        self._accept_tokens(ahead)
+        self._hand_out(plan, logits, start)
+        if not self.pool.runs_ahead:
+            self._accept_tokens()
+
+    def _make_way(self) -> bool:
+        """Frees pages after the device has run out of memory, unless it needs all that are held."""
+        if self._picking is not None:
+            self._accept_tokens()  # Jobs may end.
+        elif not self.pool.forget():
+            if self.pool.max_tokens is None or len(self._running) == 1:
+                return False
+            if not self._evict_paused():
+                self._preempt()
+        return True
+
     def _plan(self) -> _Plan:
         plan: _Plan = []
         prompts: list[Job] = []
+        picking = {} if self._picking is None else self._picking.rows
         for job, sequence in list(self._running.items()):
-            if job.is_paused or job not in self._running or not self._reserve(job):
+            if job.is_paused or job not in self._running:
                 continue
-            if len(sequence.tokens) == len(job.text) - 1:
+            if job in picking:
+                if job.may_go_on() and (ahead := self.pool.feed_ahead(sequence, picking[job])):
+                    plan.append((job, ahead))
+            elif not self._reserve(job):
+                continue
+            elif len(sequence.tokens) == len(job.text) - 1:
                 plan.append((job, self.pool.feed(sequence, job.text)))
             else:
                 prompts.append(job)
         if not (prompts or self._waiting):
             return plan
         budget = max(self._step_tokens // 4, 2 * GRID) if plan else self._step_tokens
-        if not (self._is_full and (plan or prompts)):
+        if not (self._is_full and (plan or prompts or picking)):
             self._admit(prompts, budget)
         # Each gets a share, so that a long one holds up no short one. The oldest gets the rest.
         spare = budget - sum(map(self._least_share, prompts))
@@ -195,11 +253,7 @@ class Scheduler:
             if len(self._running) == 1:
                 self._fail(job, MemoryError(f"the cache has no room for {len(job.text)} tokens"))
                 return False
-            newest = next(reversed(self._running))
-            self.preemptions += not is_new
-            self._put_back(newest)
-            self._is_full = True
-            if newest is job:
+            if self._preempt(is_new) is job:
                 return False
         return True
 
@@ -213,17 +267,30 @@ class Scheduler:
         drawing, samplers, rows, end = [], [], [], 0
         for job, feed in plan:
             end += feed.last
-            if feed.last and job.reads_logits:
+            if feed.last and job.reads_logits and not job.is_done:
                 self._give(job, job.read, logits[end - feed.last : end])
             if job.sampler and not job.is_done and len(feed.sequence.tokens) == len(job.text):
                 drawing.append(job)
                 samplers.append(job.sampler)
                 rows.append(end - 1)
         if drawing:
-            choices = pick_tokens(samplers, logits if len(rows) == end else logits[rows]).tolist()
-            seconds = time.perf_counter() - start
-            for job, (token, draws) in zip(drawing, choices, strict=True):
-                self._give(job, job.accept, token, draws, seconds)
+            if len(rows) < end:
+                logits = logits[torch.tensor(rows).to(logits.device, non_blocking=True)]
+            choices = pick_tokens(samplers, logits)
+            self._picking = _Picking({job: at for at, job in enumerate(drawing)}, choices, start)
+
+    def _accept_tokens(self, ahead: Collection[Job] = ()) -> None:
+        """Those of the last pick. The jobs that are ``ahead`` have theirs in the cache already."""
+        if (picking := self._picking) is None:
+            return
+        choices, now = picking.choices.tolist(), time.perf_counter()
+        seconds = now - max(picking.start, self._last_accepted)
+        self._picking, self._last_accepted = None, now
+        for job, row in picking.rows.items():
+            token, draws = choices[row]
+            if job in ahead and token >= 0:
+                self._running[job].tokens.append(token)
+            self._give(job, job.accept, token, draws, seconds)
 
     def _give(self, job: Job, method: Callable[..., None], *arguments: object) -> None:
         """A fault here is that job's alone."""

@@ -1,7 +1,7 @@
 from typing import Any
 
 from opkiln._base.shapes import SHAPES
-from opkiln._bench import LINEAR_PEERS, MODEL_PEERS, USUAL_MODEL_PEERS
+from opkiln._bench import LINEAR_PEERS, MODEL_PEERS
 from opkiln._cli.flags._common import (
     MODEL_HELP,
     add_scheme_options,
@@ -45,9 +45,9 @@ def add_parser(subcommands: Any) -> None:
         "--peers",
         nargs="*",
         choices=MODEL_PEERS,
-        default=USUAL_MODEL_PEERS,
-        help="default: all but xnnpack, whose first export takes many minutes",
+        help="on a CPU; default: all but xnnpack, whose first export takes many minutes",
     )
+    add("--device", default="cpu", help="cpu (the default), or cuda, for opkiln in PyTorch alone")
     add("--rounds", type=count_up_to(1000), default=3, help="default: 3")
     add("--json", action="store_true", help="print a list of rows")
     add_threads_option(whole)
