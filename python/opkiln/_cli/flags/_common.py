@@ -143,5 +143,5 @@ def add_cache_option(parser: argparse.ArgumentParser) -> None:
         "--cache-dtype",
         choices=["float16", "int8"],
         default="float16",
-        help="of keys and values (default: float16). int8 takes about half the memory, on a CPU",
+        help="of keys and values (default: float16). int8 takes about half the memory",
     )
