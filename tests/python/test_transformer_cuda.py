@@ -83,7 +83,7 @@ def test_glue(dtype):
     assert not ops._take_rows(*on_gpu((x, torch.tensor([-1, 70])))).any()
 
 
-@pytest.mark.parametrize("position", [[9], [0]])
+@pytest.mark.parametrize("position", [[9], [[2, 7, 1], [5, 0, 0], [0, 40, 299]]])
 def test_take_runs(position):
     arguments = [torch.arange(300) + 3, torch.tensor(position), torch.randperm(300)]
     found, expected = ops._take_runs(*on_gpu(arguments)), ops._take_runs(*arguments)
