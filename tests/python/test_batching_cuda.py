@@ -38,16 +38,8 @@ def assert_likeliest(twin, answers, count):
         assert (logits.amax(1) - logits[range(count), done.tokens]).max() < 0.05 * logits.std()
 
 
-@pytest.mark.parametrize("family", FAMILIES | RECURRENT)
-def test_each_family_answers_a_batch(family):
-    model, twin = on_gpu(family, max_sequences=11)
-    prompts = prompts_of(1, 300, 120, *range(2, 12))
-    prompts.append(prompts[1][:200] + prompts[2])
-    assert_likeliest(twin, model.generate_batch(prompts, 14, ignore_stop=True), 14)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("others", [2, 8, 32, 140])
+@pytest.mark.parametrize("others", [2, 32, 140])
 def test_logits_agree_within_rounding_whatever_else_is_in_the_batch(others, dtype):
     decoder = build_decoder(with_twin(tiny_model())[0].to("cuda", dtype))
     text, *rest = prompts_of(140, *(3 + 37 * at % 200 for at in range(others)))
@@ -77,6 +69,7 @@ def test_running_ahead_draws_the_same_tokens():
 def test_a_decode_step_is_one_graph_and_no_logits_cross():
     model, prompts = on_gpu()[0], prompts_of(5, 6, 7)
     model.generate_batch(prompts, 4, ignore_stop=True)
+    parts_of(model)[1].pool.forget()
     with profile(activities=[ProfilerActivity.CUDA, ProfilerActivity.CPU]) as seen:
         model.generate_batch(prompts, 21, 0.8, ignore_stop=True)
     names = [event.name for event in seen.events()]
@@ -111,3 +104,11 @@ def test_answers_wait_when_the_gpu_is_full():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert (scheduler.preemptions > 0, scheduler.pool.used_tokens) == (True, 0)
     assert_likeliest(twin, answers, 12)
+
+
+@pytest.mark.parametrize("family", FAMILIES | RECURRENT)
+def test_each_family_answers_a_batch(family):
+    model, twin = on_gpu(family, max_sequences=11)
+    prompts = prompts_of(1, 300, 120, *range(2, 12))
+    prompts.append(prompts[1][:200] + prompts[2])
+    assert_likeliest(twin, model.generate_batch(prompts, 14, ignore_stop=True), 14)

@@ -7,14 +7,14 @@ from model_support import decoder_of, with_twin, worst_error
 
 import opkiln
 from opkiln._models.families import spec_of
-from opkiln._models.paged import fuse
+from opkiln._models.fused import FusedDecoder
 from support import needs_cuda, needs_executorch, run_runner
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_logits_match_transformers_through_prefill_and_decode(kind, device):
     model, twin = with_twin(tiny_mixture(kind))
-    decoder = fuse(spec_of(model.to(device)), 334)
+    decoder = FusedDecoder(spec_of(model.to(device)), 334)
     tokens = clearly_routed_tokens(twin, 334)
     assert worst_error(decoder, twin, tokens=tokens) < 3e-3  # The cache is float16.
 

@@ -79,6 +79,15 @@ def test_generate_after_fuse_stays_fused_past_the_original_context(length, devic
         assert relative_error(logits, model(found.sequences[:, :at]).logits[:, -1]) < 3e-3
 
 
+def test_a_scheduler_that_runs_ahead_crosses_the_original_context():
+    model = opkiln.LanguageModel(longrope_model("silu"))
+    prompts = [torch.randint(3, 203, [length]) for length in (SWITCH - 3, SWITCH + 2, 9)]
+    expected = [it.tokens for it in model.generate_batch(prompts, 8, ignore_stop=True)]
+    model._scheduler.pool.forget()
+    model._scheduler.pool.runs_ahead = True
+    assert [it.tokens for it in model.generate_batch(prompts, 8, ignore_stop=True)] == expected
+
+
 def test_one_fused_step_of_a_long_text_and_a_short_one():
     decoder = decoder_of(model := longrope_model("silu"))
     assert worst_error(decoder, model, prompt=SWITCH + 1) < 3e-3

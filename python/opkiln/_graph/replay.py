@@ -41,7 +41,8 @@ class CudaGraphs:
         try:
             with torch.cuda.stream(self._stream), torch.inference_mode(False):
                 graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
-                graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+                pool = None if sibling is None else sibling.pool()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     results = run()
                 finally:

@@ -22,14 +22,20 @@ _NO_PAGE = -1
 _ALLOCATOR_SLACK = 32 << 20  # It takes memory from the GPU in pieces of up to 20 MB.
 
 
+def table_width(length: int) -> int:
+    """For texts up to this length. A GPU's attention splits its work by it."""
+    return max(1 << ((length - 1) // PAGE).bit_length(), _FIRST_PAGES)
+
+
 class _Pages:
     """Those of the layers with one length of window. A page has one number in all of them."""
 
     def __init__(self, pieces: list[int]) -> None:
         self.pieces = pieces  # Where the layers' tensors are in the state.
         self.table = np.full((0, 0), _NO_PAGE, np.int32)  # [slot, position // PAGE]
-        self.on_device = torch.from_numpy(self.table)
-        self.is_stale = False  # That copy of the table.
+        # Its first columns on the device, by their number, and which of those are up to date.
+        self.copies: dict[int, torch.Tensor] = {}
+        self.fresh: set[int] = set()
         self.holders: list[int] = []
         # The lowest is taken first. So memory that was never needed is never touched, and a lone
         # sequence reads straight on.
@@ -40,6 +46,23 @@ class _Pages:
         self.holders[page] -= 1
         if self.holders[page] == 0:
             heapq.heappush(self.free, page)
+
+    def on_device(self, width: int, device: torch.device) -> torch.Tensor:
+        if width not in self.copies:
+            with torch.inference_mode(False):  # It outlives the caller's mode.
+                self.copies[width] = torch.empty(
+                    len(self.table), width, dtype=torch.int32, device=device
+                )
+        if width not in self.fresh:
+            columns = torch.from_numpy(np.ascontiguousarray(self.table[:, :width]))
+            self.copies[width].copy_(columns, non_blocking=True)
+            self.fresh.add(width)
+        return self.copies[width]
+
+    def resize_table(self, slots: int, width: int) -> None:
+        table = np.full((slots, width), _NO_PAGE, np.int32)
+        table[: len(self.table), : self.table.shape[1]] = self.table[:slots]
+        self.table = table
 
     def held_by(self, slot: int) -> list[int]:
         return np.flatnonzero(self.table[slot] != _NO_PAGE).tolist()
@@ -74,27 +97,22 @@ class PagedState:
             torch.empty(it.shape, dtype=it.dtype, device=self.device)
             for it in transformer.state(room)
         ]
-        self.prepared: dict[int, Any] = {}
-
-    @property
-    def tables(self) -> list[torch.Tensor]:
-        return [pages.on_device for pages in self._pages.values()]
+        self.prepared: dict[Any, Any] = {}
 
     @property
     def pages_in_use(self) -> dict[int | None, int]:
         return {window: len(it.holders) - len(it.free) for window, it in self._pages.items()}
 
-    def update_tables(self) -> None:
-        for pages in self._pages.values():
-            if pages.is_stale and not pages.on_device.is_cpu:
-                pages.on_device.copy_(torch.from_numpy(pages.table), non_blocking=True)
-            pages.is_stale = False
+    def tables(self, width: int) -> list[torch.Tensor]:
+        """Brings them up to date. They are the same tensors for as long as ``prepared`` lasts."""
+        return [pages.on_device(width, self.device) for pages in self._pages.values()]
 
     def take_slot(self) -> int:
         if not self._free_slots:
             slots = self._grow(self._slots, max(self._slots, 1), lambda it: self._room(it, {}))
+            self._drop_prepared()
             for pages in self._pages.values():
-                self._resize_table(pages, slots, pages.table.shape[1])
+                pages.resize_table(slots, pages.table.shape[1])
             self._free_slots, self._slots = list(range(self._slots, slots)), slots
         return heapq.heappop(self._free_slots)
 
@@ -107,7 +125,7 @@ class PagedState:
     def fork(self, slot: int, length: int) -> int:
         other = self.take_slot()
         for pages in self._pages.values():
-            pages.is_stale = True
+            pages.fresh.clear()
             for index in pages.held_by(slot):
                 if index * PAGE < length:
                     pages.holders[pages.table[slot, index]] += 1
@@ -121,7 +139,7 @@ class PagedState:
         end = -(-stop // PAGE)
         for window, pages in self._pages.items():
             if end > pages.table.shape[1]:
-                self._resize_table(pages, self._slots, max(2 * end, _FIRST_PAGES))
+                pages.resize_table(self._slots, table_width(stop))
             if window is not None and not keeps_all:
                 index = (start - WINDOW_REWIND - window) // PAGE - 1
                 while index >= 0 and pages.table[slot, index] != _NO_PAGE:
@@ -150,18 +168,10 @@ class PagedState:
             by_page = tensor.view(len(tensor), -1, PAGE * tensor.shape[2])
             by_page[:, new] = by_page[:, old]
         heapq.heappop(pages.free)
-        pages.is_stale = True
+        pages.fresh.clear()
         if old != _NO_PAGE:
             pages.drop(slot, index)
         pages.holders[new], pages.table[slot, index] = 1, new
-
-    def _resize_table(self, pages: _Pages, slots: int, width: int) -> None:
-        table = np.full((slots, width), _NO_PAGE, np.int32)
-        table[: len(pages.table), : pages.table.shape[1]] = pages.table[:slots]
-        with torch.inference_mode(False):  # It outlives the caller's mode.
-            on_device = torch.from_numpy(table).to(self.device, non_blocking=True)
-        self._drop_prepared()
-        pages.table, pages.on_device = table, on_device
 
     def _add_pages(self, pages: _Pages) -> None:
         count = len(pages.holders)
@@ -219,6 +229,8 @@ class PagedState:
             # Their memory goes back to the stream that took it, which need not be its last user.
             torch.cuda.current_stream(self.device).synchronize()
         self.prepared = {}
+        for pages in self._pages.values():
+            pages.fresh, pages.copies = set(), {}
 
 
 def _enlarged(old: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
