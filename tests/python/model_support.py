@@ -48,6 +48,7 @@ FAMILIES = {
     "gemma2": (
         "gemma2",
         {"head_dim": 32, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+        | {"attn_implementation": "eager"}  # sdpa ignores the cap.
         | ONE_WINDOW,
     ),
     "gemma4": (
