@@ -56,9 +56,13 @@ def nms_cases(options: argparse.Namespace) -> Iterator[Case]:
 
 
 def both_ways(
-    name: str, functions: list[Callable[..., torch.Tensor]], inputs: list[torch.Tensor]
+    name: str,
+    functions: list[Callable[..., torch.Tensor]],
+    inputs: list[torch.Tensor],
+    options: argparse.Namespace,
 ) -> Iterator[Case]:
     """Backward computes every input's gradient. The first is the one that is compared."""
+    inputs = [it.to(options.device, options.dtype) for it in inputs]
     yield f"{name} forward", [lambda f=f: f(*inputs) for f in functions]
     leaves = [it.detach().requires_grad_() for it in inputs]
     outputs = [function(*leaves) for function in functions]
@@ -78,7 +82,7 @@ def deform_conv_cases(options: argparse.Namespace) -> Iterator[Case]:
         shapes = (1, channels, side, side), (1, 18, side, side), (channels, channels, 3, 3)
         inputs = [*map(torch.randn, shapes), torch.rand(1, 9, side, side)]
         name = f"deform_conv2d {channels} x {side} x {side}"
-        yield from both_ways(name, functions, [it.to(options.dtype) for it in inputs])
+        yield from both_ways(name, functions, inputs, options)
 
 
 def deform_attention_cases(options: argparse.Namespace) -> Iterator[Case]:
@@ -96,7 +100,7 @@ def deform_attention_cases(options: argparse.Namespace) -> Iterator[Case]:
         weights = torch.rand(1, queries, 8, 4, 4)
         inputs = [torch.randn(1, pixels, 8, 32), torch.rand(*weights.shape, 2), weights]
         name = f"ms_deform_attn {queries} queries"
-        yield from both_ways(name, functions, [it.to(options.dtype) for it in inputs])
+        yield from both_ways(name, functions, inputs, options)
 
 
 def erfinv_cases(options: argparse.Namespace) -> Iterator[Case]:
@@ -127,14 +131,33 @@ def make_timer(call: Call, device: str, graphed: bool) -> Callable[[], float]:
     return timer
 
 
+def make_queued_timer(call: Call) -> Callable[[], float]:
+    """As a graph would, it leaves out the host: the calls queue up behind a kernel that idles."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def timer() -> float:
+        torch.cuda._sleep(20_000_000)
+        start.record()
+        for _ in range(CALLS_IN_GRAPH):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / CALLS_IN_GRAPH
+
+    return timer
+
+
 def report(name: str, calls: list[Call], options: argparse.Namespace) -> None:
     ours, theirs = (call().double().nan_to_num(0, 0, 0) for call in calls[:2])
     error = float((ours - theirs).norm() / theirs.norm()) if ours.shape == theirs.shape else 1.0
     del ours, theirs
     # A graph can't hold a call that waits for the GPU, as nms and torchvision's ps_roi_align do.
     waits = "nms" in name or name.startswith("ps_roi_align forward")
-    graphed = options.device == "cuda" and not waits
-    timers = [make_timer(call, options.device, graphed) for call in calls]
+    graphed = options.device == "cuda" and not (waits or options.eager)
+    if graphed and name.startswith("deform_conv2d"):
+        timers = list(map(make_queued_timer, calls))
+    else:
+        timers = [make_timer(call, options.device, graphed) for call in calls]
     rounds = [[timer() for timer in timers] for _ in range(options.rounds)]
     times = [1e3 * statistics.median(column) for column in zip(*rounds, strict=True)]
     floor = f"{times[2]:.3f}" if len(times) > 2 else ""
@@ -144,28 +167,32 @@ def report(name: str, calls: list[Call], options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ops", nargs="*", help="by default, all that the device has")
+    parser.add_argument("ops", nargs="*", help="by default, all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default="float32")
     parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--eager", action="store_true", help="on CUDA, count the host's time too")
     parser.add_argument("--rois", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     others = {"nms": nms_cases, "erfinv": erfinv_cases}
-    if options.device == "cpu":
-        others |= {"deform_conv2d": deform_conv_cases, "ms_deform_attn": deform_attention_cases}
+    others |= {"deform_conv2d": deform_conv_cases, "ms_deform_attn": deform_attention_cases}
     if unknown := set(options.ops) - {*ROI_OPS, *others}:
         parser.error(f"no benchmark for {', '.join(sorted(unknown))}")
     torch.set_num_threads(options.threads)
-    if options.device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())  # The default one can't be captured.
     machine = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     print(f"{machine}, torch {torch.__version__}, torchvision {torchvision.__version__}")
     print("| | opkiln, ms | peer, ms | speedup | zeros or neg, ms | relative difference |")
     print("|---|---|---|---|---|---|")
     for op in options.ops or [*ROI_OPS, *others]:
         torch.manual_seed(0)
+        if options.device == "cuda":
+            # The default stream can't be captured, but torchvision's deform_conv2d always uses it.
+            is_default = op == "deform_conv2d"
+            torch.cuda.set_stream(
+                torch.cuda.default_stream() if is_default else torch.cuda.Stream()
+            )
         for name, calls in others[op](options) if op in others else roi_cases(op, options):
             report(name, calls, options)
 

@@ -1,10 +1,10 @@
 // Bilinear sampling of a plane that has zeros around it, for the deformable ops.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "opkiln/tensor_view.h"
+#include "ops/bilinear_point.h"
 #include "ops/real.h"
 
 namespace opkiln::ops {
@@ -18,42 +18,23 @@ struct Corner {
   Real slope_x;
 };
 
-// A point in pixels, where pixel (0, 0) has its centre at (0, 0).
 template <class Real>
-struct Bilinear {
-  // A point at exactly -1 reads nothing, but has a slope. A NaN shows in the result.
-  OPKILN_ALWAYS_INLINE Bilinear(Real y, Real x, int64_t height, int64_t width)
-      : height(height),
-        width(width),
-        is_near(!(y < -1 || y >= Real(height) || x < -1 || x >= Real(width))),
-        top(is_near && !std::isnan(y) ? static_cast<int64_t>(std::floor(y)) : 0),
-        left(is_near && !std::isnan(x) ? static_cast<int64_t>(std::floor(x)) : 0),
-        down(y - Real(top)),
-        across(x - Real(left)) {}
+struct Bilinear : BilinearPoint<Real> {
+  OPKILN_ALWAYS_INLINE explicit Bilinear(BilinearPoint<Real> point) : BilinearPoint<Real>(point) {}
 
   // Calls body(Corner) for those that are in the plane.
   template <class Body>
   OPKILN_ALWAYS_INLINE void for_each_corner(const Body& body) const {
-    if (!is_near) return;
-    for (int below = 0; below < 2; ++below) {
-      if (top + below < 0 || top + below >= height) continue;
-      const Real row = below == 0 ? 1 - down : down;
-      for (int right = 0; right < 2; ++right) {
-        if (left + right < 0 || left + right >= width) continue;
-        const Real column = right == 0 ? 1 - across : across;
-        body(Corner<Real>{(top + below) * width + left + right, row * column,
-                          below == 0 ? -column : column, right == 0 ? -row : row});
-      }
-    }
+    const auto visit = [&](int corner) __attribute__((always_inline)) {
+      if (!this->has(corner)) return;
+      body(Corner<Real>{this->pixel(corner), this->weight(corner), this->slope_y(corner),
+                        this->slope_x(corner)});
+    };
+    visit(0);
+    visit(1);
+    visit(2);
+    visit(3);
   }
-
-  int64_t height;
-  int64_t width;
-  bool is_near;  // Whether it may have a corner in the plane.
-  int64_t top;
-  int64_t left;
-  Real down;  // From the top left corner.
-  Real across;
 };
 
 // Element `index` of a contiguous tensor of one of kReals.

@@ -12,16 +12,16 @@ from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr_v2
 
 import opkiln
 from opkiln import vision
-from support import needs_executorch, operators_in, relative_error
+from support import FLOATS, needs_cuda, needs_executorch, operators_in, relative_error
 
 SHAPES = [(7, 5), (1, 4), (3, 3)]
 
 
-def with_gradients(function, tensors, **settings):
-    leaves = {name: it.detach().requires_grad_() for name, it in tensors.items()}
+def with_gradients(function, tensors, device="cpu", **settings):
+    leaves = {name: it.detach().to(device).requires_grad_() for name, it in tensors.items()}
     y = function(**leaves, **settings)
-    grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y.dtype)
-    return y, *torch.autograd.grad(y, list(leaves.values()), grad)
+    grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
+    return [it.cpu() for it in (y, *torch.autograd.grad(y, list(leaves.values()), grad))]
 
 
 def assert_all_near(actual, expected, tolerance):
@@ -50,19 +50,44 @@ def convolution(draw, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
-def test_deform_conv2d_is_torchvisions_both_ways(dtype, tolerance):
+def test_deform_conv2d_is_torchvisions_both_ways(dtype, tolerance, device):
     for seed in range(25):
         tensors, settings = convolution(random.Random(seed), dtype)
         expected = with_gradients(torchvision.ops.deform_conv2d, tensors, **settings)
-        actual = with_gradients(vision.deform_conv2d, tensors, **settings)
+        actual = with_gradients(vision.deform_conv2d, tensors, device, **settings)
         assert_all_near(actual, expected, tolerance)
 
 
-def test_an_offset_that_is_not_finite_stays_in_its_pixel():
+@needs_cuda
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("images", "channels", "side", "outputs", "groups"),
+    # A long sum, several batches of images, and a group for each channel.
+    [(1, 520, 13, 140, 1), (13, 64, 99, 8, 1), (2, 40, 9, 80, 40)],
+)
+def test_cuda_convolutions_round_little_and_repeat(images, channels, side, outputs, groups, dtype):
+    tensors = {
+        "input": torch.randn(images, channels, side, side) + 1,
+        # Eighths, so that float32 and float64 put each point in the same place.
+        "offset": torch.randint(-24, 24, (images, 18, side, side)) / 8,
+        "weight": (torch.randn(outputs, channels // groups, 3, 3) + 1) / 16,
+        "mask": torch.rand(images, 9, side, side),
+    }
+    tensors = {name: it.to(dtype) for name, it in tensors.items()}
+    exact = {name: it.double() for name, it in tensors.items()}
+    expected = with_gradients(torchvision.ops.deform_conv2d, exact, "cuda", padding=1)
+    actual, again = (with_gradients(vision.deform_conv2d, tensors, "cuda", padding=1) for _ in "12")
+    assert_all_near(actual, expected, 1e-6 if dtype == torch.float32 else torch.finfo(dtype).eps)
+    assert all(map(torch.equal, actual, again))
+
+
+def test_an_offset_that_is_not_finite_stays_in_its_pixel(device):
     offset = torch.zeros(1, 2, 1, 4)
     offset[0, 0, 0] = torch.tensor([torch.nan, torch.inf, -3e38, 0])
-    y = vision.deform_conv2d(torch.ones(1, 1, 1, 4), offset, torch.ones(1, 1, 1, 1))
+    tensors = {"input": torch.ones(1, 1, 1, 4), "offset": offset, "weight": torch.ones(1, 1, 1, 1)}
+    y, grad_input, *_ = with_gradients(vision.deform_conv2d, tensors, device)
     assert_close(y.flatten(), torch.tensor([torch.nan, 0, 0, 1]), equal_nan=True)
+    assert grad_input.flatten()[2:].isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -94,18 +119,48 @@ def attention(depth=8, queries=11, points=2, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
-@pytest.mark.parametrize("depth", [1, 32, 45])
-def test_ms_deform_attn_is_transformers_both_ways(depth, dtype, tolerance):
-    tensors, theirs = attention(depth, dtype=dtype), mask2former.multi_scale_deformable_attention
+@pytest.mark.parametrize("depth", [1, 32, 45, 136])
+def test_ms_deform_attn_is_transformers_both_ways(depth, dtype, tolerance, device):
+    tensors = attention(depth, queries=40, points=5, dtype=dtype)
+    theirs = mask2former.multi_scale_deformable_attention
     expected = with_gradients(theirs, tensors, value_spatial_shapes=SHAPES)
-    actual = with_gradients(vision.ms_deform_attn, tensors, spatial_shapes=SHAPES)
+    actual = with_gradients(vision.ms_deform_attn, tensors, device, spatial_shapes=SHAPES)
     assert_all_near(actual, expected, tolerance)
 
 
 @pytest.mark.parametrize("last", [(3, 2), (3, 4), (-3, -3), (2**40, 2**40)])
-def test_levels_must_cover_the_value(last):
+def test_levels_must_cover_the_value(last, device):
     with pytest.raises(RuntimeError, match="spatial_shapes must"):
-        vision.ms_deform_attn(spatial_shapes=[*SHAPES[:2], last], **attention())
+        with_gradients(
+            vision.ms_deform_attn, attention(), device, spatial_shapes=[*SHAPES[:2], last]
+        )
+
+
+@needs_cuda
+@pytest.mark.parametrize("last", [(3, 4), (-3, -3), (2**40, 2**40)])
+def test_cuda_shapes_that_pass_the_value_leave_their_level_empty(last):
+    tensors, shapes = attention(), torch.tensor([*SHAPES[:2], last], device="cuda")
+    actual = with_gradients(vision.ms_deform_attn, tensors, "cuda", spatial_shapes=shapes)
+    tensors["sampling_locations"][:, :, :, 2] = 9
+    assert_close(actual, with_gradients(vision.ms_deform_attn, tensors, spatial_shapes=SHAPES))
+
+
+@needs_cuda
+def test_cuda_graphs_hold_both_ops_both_ways():
+    x, offset, *rest = (it.cuda().requires_grad_() for it in Deformable.inputs())
+    weight = torch.randn(5, 4, 3, 3, device="cuda", requires_grad=True)
+
+    def step():
+        y = vision.deform_conv2d(x, offset, weight, padding=1)
+        z = vision.ms_deform_attn(rest[0], SHAPES, *rest[1:])
+        return torch.autograd.grad(y.square().sum() + z.square().sum(), [x, offset, weight, *rest])
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    for it in (x, offset, *rest):
+        it.detach().uniform_()
+    graph.replay()
+    assert all(map(torch.equal, replayed, step()))
 
 
 def ops_called(function):
@@ -138,12 +193,12 @@ class Deformable(torch.nn.Module):
         return torch.randn(2, 4, 6, 5), torch.randn(2, 18, 6, 5), *attention().values()
 
 
-def test_patch_reaches_both_and_leaves_other_devices_alone():
-    model, inputs = Deformable(), Deformable.inputs()
+def test_patch_reaches_both_and_leaves_other_devices_alone(device):
+    model, inputs = Deformable().to(device), [it.to(device) for it in Deformable.inputs()]
     expected = model(*inputs)
     with vision.patch():
         actual, called = ops_called(lambda: model(*inputs))
-        assert called == {"opkiln::deform_conv2d", "opkiln::ms_deform_attn"}
+        assert called >= {"opkiln::deform_conv2d", "opkiln::ms_deform_attn"}
         elsewhere = Deformable().to("meta")
         assert not ops_called(lambda: elsewhere(*(it.to("meta") for it in inputs)))[1]
     assert_close(actual, expected)

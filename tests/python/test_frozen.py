@@ -23,6 +23,7 @@ def test_a_stored_ops_schema_only_gains_inputs_with_defaults_at_its_end():
     frozen = [torch._C.parse_schema(it) for it in (DATA / "schemas.txt").read_text().splitlines()]
     names = {schema.name.removeprefix("opkiln::") for schema in frozen}
     never_stored = {"_pack_codes", "_quantize", "_sample", "_sample_rows", "_fill_tokens"}
+    never_stored |= {"_level_shapes"}
     assert names >= {name for name in ops if not name.endswith("_backward")} - never_stored
 
     def described(arguments):

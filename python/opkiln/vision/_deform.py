@@ -12,6 +12,8 @@ Pair = int | Sequence[int]
 
 _deform_conv2d = ops.deform_conv2d.default
 _ms_deform_attn = ops.ms_deform_attn.default
+_level_shapes = ops._level_shapes.default
+_MOST_LEVELS = 16  # Whose sides fit in an op's list of integers.
 
 
 def _as_pair(value: Any) -> list[int]:
@@ -29,7 +31,7 @@ def deform_conv2d(
     dilation: Pair = (1, 1),
     mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """A convolution whose samples each move by an offset: ``[N, O, OH, OW]``. For the CPU only.
+    """A convolution whose samples each move by an offset: ``[N, O, OH, OW]``.
 
     Args:
         input: ``[N, C, H, W]``.
@@ -55,7 +57,7 @@ def ms_deform_attn(
     sampling_locations: torch.Tensor,
     attention_weights: torch.Tensor,
 ) -> torch.Tensor:
-    """Deformable DETR's multi-scale attention: ``[B, Q, heads * D]``. For the CPU only.
+    """Deformable DETR's multi-scale attention: ``[B, Q, heads * D]``.
 
     Args:
         value: ``[B, S, heads, D]``, the pixels of one level after another, row by row.
@@ -64,8 +66,16 @@ def ms_deform_attn(
             has zeros around it.
         attention_weights: ``[B, Q, heads, L, P]``.
     """
-    if not isinstance(spatial_shapes, torch.Tensor):
-        spatial_shapes = torch.tensor(spatial_shapes, device=value.device)
-    if spatial_shapes.dtype == torch.int32:
-        spatial_shapes = spatial_shapes.long()
-    return call(_ms_deform_attn, value, spatial_shapes, sampling_locations, attention_weights)
+    shapes = _beside(value, spatial_shapes)
+    return call(_ms_deform_attn, value, shapes, sampling_locations, attention_weights)
+
+
+def _beside(value: torch.Tensor, shapes: torch.Tensor | Sequence[Sequence[int]]) -> torch.Tensor:
+    """As int64 on ``value``'s device. A copy to a GPU would wait for it, and break a CUDA graph."""
+    if isinstance(shapes, torch.Tensor):
+        if shapes.device == value.device or not shapes.is_cpu:
+            return shapes.long() if shapes.dtype == torch.int32 else shapes
+        shapes = shapes.tolist()
+    if value.is_cuda and len(shapes) <= _MOST_LEVELS and not torch.compiler.is_compiling():
+        return call(_level_shapes, value, [side for it in shapes for side in it], len(shapes))
+    return torch.tensor(shapes, device=value.device)

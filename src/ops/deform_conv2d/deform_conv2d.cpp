@@ -5,8 +5,8 @@
 namespace opkiln::ops {
 namespace {
 
-// A float counts rows and columns exactly, and an int32 the pixels of a plane and its border.
-constexpr int64_t kMaxSide = 1 << 20;
+constexpr int64_t kMaxSide = kMaxBilinearSide;
+// An int32 counts the pixels of a plane and its border.
 constexpr int64_t kMaxPlane = 1 << 30;
 
 Status check_channels(const DeformConvArgs& args) {

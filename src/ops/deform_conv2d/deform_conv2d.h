@@ -61,8 +61,10 @@ struct DeformConv {
         const Real y = Real(top + row * args.stride[0]) + element<Real>(args.offset, at);
         const Real x =
             Real(left + column * args.stride[1]) + element<Real>(args.offset, at + pixels);
-        body(pixel, Bilinear<Real>(y, x, height, width),
-             args.mask ? element<Real>(*args.mask, field * pixels + pixel) : Real(1));
+        body(
+            pixel,
+            Bilinear<Real>(bilinear_point(y, x, static_cast<int>(height), static_cast<int>(width))),
+            args.mask ? element<Real>(*args.mask, field * pixels + pixel) : Real(1));
       }
     }
   }

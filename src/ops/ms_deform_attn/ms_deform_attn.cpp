@@ -59,19 +59,34 @@ Status backward(const DeformAttnArgs& args, Context& context) {
   return Status::success();
 }
 
-// It reads spatial_shapes, which is on the CPU, as these ops have no other kernel.
-Status check_levels(const DeformAttnArgs& args, Context& /*context*/) {
-  constexpr int64_t kMaxSide = 1 << 20;
-  const auto* sides = args.spatial_shapes.as<int64_t>();
+Status check_sides(const int64_t* sides, int64_t count, int64_t expected) {
   int64_t pixels = 0;
-  for (int64_t at = 0; at < args.spatial_shapes.numel() && pixels <= args.pixels(); ++at) {
-    OPKILN_REQUIRE(sides[at] >= 0 && sides[at] <= kMaxSide,
+  for (int64_t at = 0; at < count && pixels <= expected; ++at) {
+    OPKILN_REQUIRE(sides[at] >= 0 && sides[at] <= kMaxBilinearSide,
                    "spatial_shapes must be from 0 to 2^20, got %" PRId64, sides[at]);
     if (at % 2 == 1) pixels += sides[at - 1] * sides[at];
   }
-  OPKILN_REQUIRE(pixels == args.pixels(),
+  OPKILN_REQUIRE(pixels == expected,
                  "spatial_shapes must add up to value's %" PRId64 " pixels, but they have %s",
-                 args.pixels(), pixels < args.pixels() ? "fewer" : "more");
+                 expected, pixels < expected ? "fewer" : "more");
+  return Status::success();
+}
+
+// On a GPU, the error would cost a synchronization.
+Status check_levels(const DeformAttnArgs& args, Context& /*context*/) {
+  const TensorView& shapes = args.spatial_shapes;
+  if (shapes.device != Device::kCpu) return Status::success();
+  return check_sides(shapes.as<int64_t>(), shapes.numel(), args.pixels());
+}
+
+Status check_level_shapes(const LevelShapesArgs& args, Context& /*context*/) {
+  OPKILN_REQUIRE(args.sides.size == 2 * args.levels,
+                 "spatial_shapes must have a height and a width for each level");
+  return check_sides(args.sides.values, args.sides.size, args.value.size(1));
+}
+
+Status level_shapes(const LevelShapesArgs& args, Context& /*context*/) {
+  std::copy(args.sides.begin(), args.sides.end(), args.spatial_shapes.as<int64_t>());
   return Status::success();
 }
 
@@ -89,6 +104,15 @@ void declare_inputs(Op<DeformAttnArgs>& op) {
 }
 
 }  // namespace
+
+Status check_fits_gpu(const DeformAttnArgs& args) {
+  constexpr int64_t kMost = 1 << 30;
+  OPKILN_REQUIRE(args.weights.numel() <= kMost && args.rows() <= kMost,
+                 "on a GPU, attention_weights can have at most 2^30 elements");
+  OPKILN_REQUIRE(args.value.rows() <= kMost && args.heads() * args.depth() <= kMost,
+                 "on a GPU, value's B * S * M and M * D can each be at most 2^30");
+  return Status::success();
+}
 
 Status ms_deform_attn_reference(const DeformAttnArgs& args, Context& context) {
   return (args.value.dtype == DType::kFloat64 ? forward<double> : forward<float>)(args, context);
@@ -121,6 +145,20 @@ OPKILN_OP(_ms_deform_attn_backward, DeformAttnArgs) {
             dtype_of("attention_weights"), "The weights' gradient.");
   op.kernel(Device::kCpu, ms_deform_attn_backward_reference);
   op.kernel(OPKILN_SIMD_VERSIONS(ms_deform_attn_backward));
+}
+
+OPKILN_OP(_level_shapes, LevelShapesArgs) {
+  op.doc("Makes spatial_shapes beside value. Unlike a copy to a GPU, it doesn't wait for that.");
+  op.input(&LevelShapesArgs::value, "value", "[B, S, M, D]", kReals, "What the levels must cover.")
+      .any_strides()
+      .constant();
+  op.scalar(&LevelShapesArgs::sides, "sides", "Each level's height and width.");
+  op.scalar(&LevelShapesArgs::levels, "levels", "How many there are.")
+      .range(0, IntList::kCapacity / 2);
+  op.output(&LevelShapesArgs::spatial_shapes, "spatial_shapes", "[levels, 2]", DType::kInt64,
+            "The sides.");
+  op.check(check_level_shapes);
+  op.kernel(Device::kCpu, level_shapes);
 }
 
 }  // namespace opkiln::ops

@@ -4,6 +4,7 @@
 
 #include "opkiln/op.h"
 #include "ops/bilinear.h"
+#include "ops/ms_deform_attn/level.h"
 
 namespace opkiln::ops {
 
@@ -36,15 +37,16 @@ struct DeformAttnArgs {
   OPKILN_ALWAYS_INLINE void for_each_point(int64_t row, const Body& body) const {
     int64_t point = row * weights.size(3) * weights.size(4);
     int64_t first_pixel = 0;
-    for (int64_t level = 0; level < weights.size(3); ++level) {
-      const int64_t height = spatial_shapes.as<int64_t>()[2 * level];
-      const int64_t width = spatial_shapes.as<int64_t>()[2 * level + 1];
+    for (int64_t index = 0; index < weights.size(3); ++index) {
+      const auto height = static_cast<int>(spatial_shapes.as<int64_t>()[2 * index]);
+      const auto width = static_cast<int>(spatial_shapes.as<int64_t>()[2 * index + 1]);
+      const Level level = {first_pixel, height, width};
       for (const int64_t end = point + weights.size(4); point < end; ++point) {
-        const Real x = element<Real>(locations, 2 * point) * Real(width) - Real(0.5);
-        const Real y = element<Real>(locations, 2 * point + 1) * Real(height) - Real(0.5);
-        body(point, first_pixel, Bilinear<Real>(y, x, height, width));
+        body(point, first_pixel,
+             Bilinear<Real>(level.point_at(element<Real>(locations, 2 * point),
+                                           element<Real>(locations, 2 * point + 1))));
       }
-      first_pixel += height * width;
+      first_pixel = level.end();
     }
   }
 
@@ -58,6 +60,16 @@ struct DeformAttnArgs {
     set_element(grad_locations, 2 * point + 1, weight * slope_y * Real(at.height));
   }
 };
+
+struct LevelShapesArgs {
+  TensorView value;
+  IntList sides;
+  int64_t levels = 0;
+  TensorView spatial_shapes;
+};
+
+// The GPUs' kernels count in 32 bits.
+Status check_fits_gpu(const DeformAttnArgs& args);
 
 Status ms_deform_attn_reference(const DeformAttnArgs& args, Context& context);
 Status ms_deform_attn_backward_reference(const DeformAttnArgs& args, Context& context);
