@@ -2,12 +2,14 @@
 #include <algorithm>
 
 #include "kernels/cpu/float_rows.h"
+#include "kernels/cpu/fresh_pages.h"
 #include "ops/ms_deform_attn/ms_deform_attn.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {
 
 using cpu::OPKILN_SIMD::FloatRows;
+using cpu::OPKILN_SIMD::prefetch;
 using simd::F32;
 using simd::kLanes;
 
@@ -76,26 +78,52 @@ class Head {
       : args_(args), width_(round_up(args.depth(), kLanes)), gradient_(memory) {}
 
   void backward(int64_t image, int64_t head) const {
-    const auto row_of = [&](int64_t count, int64_t index) {
-      return (image * count + index) * args_.heads() + head;
-    };
-    for (int64_t at = 0; at < args_.pixels(); ++at) {
-      FloatRows(args_.value).load(row_of(args_.pixels(), at), 0, width_, pixel(at));
-      std::fill_n(pixel(at) + width_, width_, 0.0F);
-    }
+    const int64_t first = (image * args_.pixels() * args_.heads() + head) * args_.depth();
+    visit_float(args_.value.dtype,
+                [&](auto zero) { load_pixels(args_.value.as<decltype(zero)>() + first); });
     for (int64_t query = 0; query < args_.queries(); ++query) {
       std::fill_n(gradient_, width_, 0.0F);
       FloatRows(args_.output)
           .load(image * args_.queries() + query, head * args_.depth(), args_.depth(), gradient_);
-      spread(row_of(args_.queries(), query));
+      spread((image * args_.queries() + query) * args_.heads() + head);
     }
-    for (int64_t at = 0; at < args_.pixels(); ++at) {
-      FloatRows(args_.grad_value).store(row_of(args_.pixels(), at), 0, width_, pixel(at) + width_);
-    }
+    visit_float(args_.value.dtype,
+                [&](auto zero) { store_gradients(args_.grad_value.as<decltype(zero)>() + first); });
   }
 
  private:
+  // A head has a line or two in each pixel, and no hardware prefetcher follows that across pages.
+  static constexpr int kPixelsAhead = 16;
+
   float* pixel(int64_t index) const { return gradient_ + (2 * index + 1) * width_; }
+
+  template <class T>
+  void load_pixels(const T* source) const {
+    const int64_t depth = args_.depth();
+    const int64_t step = args_.heads() * depth;
+    for (int64_t at = 0; at < args_.pixels(); ++at, source += step) {
+      prefetch(source, kPixelsAhead * step * sizeof(T), depth * sizeof(T));
+      float* values = pixel(at);
+      for (int64_t d = 0; d < depth; d += kLanes) {
+        simd::store(values + d, d + kLanes <= depth ? simd::load(source + d)
+                                                    : simd::load_first(source + d, depth - d));
+        simd::store(values + width_ + d, F32{});
+      }
+    }
+  }
+
+  template <class T>
+  void store_gradients(T* target) const {
+    const int64_t depth = args_.depth();
+    const int64_t step = args_.heads() * depth;
+    for (int64_t at = 0; at < args_.pixels(); ++at, target += step) {
+      prefetch(target, kPixelsAhead * step * sizeof(T), depth * sizeof(T));
+      const float* sums = pixel(at) + width_;
+      int64_t d = 0;
+      for (; d + kLanes <= depth; d += kLanes) simd::store(target + d, simd::load(sums + d));
+      if (d < depth) simd::store_first(target + d, simd::load(sums + d), depth - d);
+    }
+  }
 
   void spread(int64_t row) const {
     const float* gradients = gradient_;
@@ -154,6 +182,7 @@ Status ms_deform_attn_backward(const DeformAttnArgs& args, Context& context) {
   float* memory = nullptr;
   OPKILN_TRY(
       context.scratch(memory, Head::floats(args) * std::min<int64_t>(context.threads(), tasks)));
+  cpu::FreshPages(args.grad_value).map_all(context);
   context.parallel_for(tasks, [&](int64_t task, int worker) {
     Head(args, memory + worker * Head::floats(args))
         .backward(task / args.heads(), task % args.heads());
