@@ -250,3 +250,42 @@ def test_a_quantized_encoder_in_a_program(tmp_path):
 def test_a_program_can_be_left_unfused(tmp_path):
     opkiln.export(nn.LayerNorm(8), torch.randn(2, 8), tmp_path / "norm.pte", fuse=False)
     assert operators_in(tmp_path / "norm.pte") == {"aten::native_layer_norm"}
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(64, 70, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(70)
+        for it in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
+            nn.init.uniform_(it, 0.5, 2)
+        self.shared = nn.Conv2d(70, 64, 3, padding=1)
+        self.strided = nn.Conv2d(64, 64, 3, 2, 1)
+
+    def forward(self, x):
+        y = self.norm(self.first(x)).relu_()
+        z = self.shared(y)
+        return z, z.relu(), self.shared(y[:, :, 1:]), self.shared(y[:, :, :3]), self.strided(x)
+
+
+def test_wide_3x3_convolutions_take_their_norm_and_relu():
+    x, other = torch.randn(2, 64, 9, 10), torch.randn(3, 64, 9, 10)
+    left = fused(Convolutions(), x, shapes=({0: Dim("images", max=4)},), others=[(other,)])
+    assert (left["_conv3x3"], left["conv2d"], left["relu"]) == (3, 2, 1)
+    assert not any("batch_norm" in name for name in left)
+
+
+@pytest.mark.parametrize(("inputs", "count"), [(8192, 1), (4096, 0)])
+def test_only_a_long_float_product_leaves_xnnpack(inputs, count):
+    assert fused(nn.Linear(inputs, 5), torch.randn(11, inputs))["_dense_linear"] == count
+
+
+@needs_executorch
+def test_a_program_convolves_as_many_rows_as_it_finds(tmp_path):
+    layer, path = nn.Conv2d(64, 64, 3, padding=1), tmp_path / "head.pte"
+    head = Calls(lambda x, scores: layer(x[scores > 0]).relu())
+    head.layer, x = layer, torch.randn(3, 64, 7, 7)
+    opkiln.export(head, (x, torch.tensor([1.0, -1, 1])), path)
+    assert "opkiln::_conv3x3" in operators_in(path)
+    for scores in (torch.ones(3), -torch.ones(3)):
+        assert_close(opkiln.load_program(path)(x, scores)[0], head(x, scores), rtol=1e-5, atol=1e-5)

@@ -245,6 +245,7 @@ CASES: dict[str, list[Case]] = {
     "_deform_conv2d_weight_backward": [*_DEFORM_CONVS],
     "ms_deform_attn": [_DEFORM_ATTN],
     "_ms_deform_attn_backward": [_DEFORM_ATTN],
+    "_conv3x3": [{"N": 2, "C": 70, "H": 9, "W": 22, "O": 37, "relu": it} for it in (False, True)],
     "_level_shapes": [{"S": 47, "sides": [7, 5, 3, 4], "levels": 2}],
     "_paste_masks": [{"boxes": _boxes, "K": 5, "M": 6, "height": 14, "width": 19, "padding": 1}],
     "_sort": [{"dim": 0}, {"dim": -1, "...": (3, 200)}],

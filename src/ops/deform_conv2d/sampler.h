@@ -5,20 +5,19 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/strip_gemm.h"
 #include "opkiln/simd.h"
 #include "ops/deform_conv2d/deform_conv2d.h"
 
 namespace opkiln::ops::OPKILN_SIMD::deform {
 
-inline constexpr int kWidth = simd::kLanes == 16 ? 32 : 16;  // Of a strip.
-inline constexpr int kVectors = kWidth / simd::kLanes;
-inline constexpr int kRows = simd::kLanes == 16 ? 12 : 6;  // Whose sums fit in the registers.
-inline constexpr int kDepth = 4096 / kWidth;               // A panel of half the L1 cache.
-inline constexpr int kBlock = 48;                          // The pixels that share a panel.
+using cpu::OPKILN_SIMD::strip::kDepth;
+using cpu::OPKILN_SIMD::strip::kRows;
+using cpu::OPKILN_SIMD::strip::kVectors;
+using cpu::OPKILN_SIMD::strip::kWidth;
+using cpu::OPKILN_SIMD::strip::multiply;
 
-// sums[rows][kWidth] += a[rows][depth] * panel[depth][kWidth], for `rows` rounded up to kRows.
-void multiply(const float* a, int64_t a_stride, int64_t rows, const float* panel, int64_t depth,
-              float* sums);
+inline constexpr int kBlock = 48;  // The pixels that share a panel.
 
 // At most kWidth channels, of one group and one offset group.
 struct Strip {
