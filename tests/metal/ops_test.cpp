@@ -106,6 +106,18 @@ TEST(Metal, ABadImageGivesZerosAndTakesNoGradient) {
   }
 }
 
+TEST(Metal, ALevelThatPassesTheValueIsEmpty) {
+  const Arguments arguments = {
+      {"value", Tensor::full(DType::kFloat32, {1, 3, 1, 1}, 2)},
+      {"spatial_shapes", Tensor::of(DType::kInt64, {3, 2}, {1, 1, 3, 1, -1, -1})},
+      {"sampling_locations", Tensor::full(DType::kFloat32, {1, 1, 1, 3, 1, 2}, 0.5)},
+      {"attention_weights", Tensor::full(DType::kFloat32, {1, 1, 1, 3, 1}, 1)},
+      {"grad_output", Tensor::full(DType::kFloat32, {1, 1, 1}, 5)}};
+  EXPECT_EQ(run_on_metal("opkiln::ms_deform_attn", arguments).only().get(0), 2);
+  EXPECT_EQ(run_on_metal("opkiln::_ms_deform_attn_backward", arguments)[0].values(),
+            (std::vector<double>{5, 0, 0}));
+}
+
 // More RoIs than a SIMD group looks through at once, and maxima anywhere in or out of the plane.
 TEST(Metal, ManyRoisMatchTheReference) {
   Random random(1);

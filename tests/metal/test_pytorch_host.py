@@ -29,6 +29,18 @@ def test_an_op_is_one_dispatch_and_its_shader_is_compiled_once(mps):
         torch.testing.assert_close(result, torch.ops.opkiln._swiglu(x.sin()))
 
 
+def test_each_roi_reads_its_own_level(mps):
+    features = [torch.randn(2, 3, 32 >> it, 40 >> it) for it in range(3)]
+    rois = torch.tensor([[1, 2, 3, side + 2, side + 3] for side in (3, 9, 30, torch.nan, 5)])
+    arguments = features, rois, [0, 1, 2], 2, 3, 2, 8.0, 1
+    expected = torch.ops.opkiln.multi_scale_roi_align(*arguments)
+    dispatches = mps.mock.mock_mps_dispatches()
+    with mps():
+        actual = torch.ops.opkiln.multi_scale_roi_align(*arguments)
+    assert mps.mock.mock_mps_dispatches() == dispatches + 3
+    torch.testing.assert_close(actual, expected)
+
+
 def test_the_ops_that_the_docs_promise_have_a_kernel():
     """The C++ tests pass over an op that has none."""
     found = {op.name for op in registry.declarations() if "mps" in op.devices}
@@ -38,6 +50,8 @@ def test_the_ops_that_the_docs_promise_have_a_kernel():
         *("aqlm_linear", "_aqlm_linear_backward", "code2x8_lut_matmat", "nms", "nms_padded"),
         *rois,
         *(f"_{name}_backward" for name in rois),
+        *("deform_conv2d", "_deform_conv2d_backward", "_deform_conv2d_weight_backward"),
+        *("ms_deform_attn", "_ms_deform_attn_backward", "multi_scale_roi_align"),
         *("_attention", "_rotary_angles", "_rms_norm", "_swiglu"),
         *("_add", "_concatenate", "_scale", "_take_rows"),
         *("_sdpa", "_layer_norm", "_linear_activation"),

@@ -28,42 +28,12 @@ inline int index_in(ulong key) { return static_cast<int>(key & 0xffffffffU); }
 
 kernel void nms_start(device long* kept) { *kept = 0; }
 
-// Each threadgroup sorts one run: a key's position is the number of lower ones.
-kernel void nms_sort_runs(device const void* scores, device ulong* keys, device long* keep,
+kernel void nms_make_keys(device const void* scores, device ulong* keys, device long* keep,
                           constant ulong& dtypes, constant uint& count,
                           uint index [[thread_position_in_grid]]) {
-  threadgroup ulong run[kThreads];
-  const uint first = index - index % kThreads;
-  const ulong key =
-      index < count ? sort_key(load_float(scores, dtype_at(dtypes, 0), index), index) : 0;
-  run[index - first] = key;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
   if (index >= count) return;
-  uint position = first;
-  for (uint other = 0; other < min(count - first, uint(kThreads)); ++other) {
-    position += run[other] < key ? 1 : 0;
-  }
-  keys[position] = key;
+  keys[index] = sort_key(load_float(scores, dtype_at(dtypes, 0), index), index);
   keep[index] = -1;
-}
-
-// Merges pairs of sorted runs: each key searches the other run for the number of lower ones.
-kernel void nms_merge_runs(device const ulong* keys, device ulong* merged, constant uint& count,
-                           constant uint& run_length, uint index [[thread_position_in_grid]]) {
-  if (index >= count) return;
-  const ulong key = keys[index];
-  const uint other_run = min((index - index % run_length) ^ run_length, count);
-  uint begin = other_run;
-  uint end = min(other_run + run_length, count);
-  while (begin < end) {
-    const uint middle = (begin + end) / 2;
-    if (keys[middle] < key) {
-      begin = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
-  merged[index - index % (2 * run_length) + index % run_length + begin - other_run] = key;
 }
 
 struct Boxes {

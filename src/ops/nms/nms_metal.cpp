@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <utility>
 
 #include "kernels/metal/arguments.h"
+#include "ops/key_sort/key_sort.h"
 #include "ops/nms/nms.h"
 #include "ops/nms/nms_batches.h"
 
@@ -20,17 +20,12 @@ Status expect_work(const NmsArgs& args, Context& context) {
 // Also fills `keep` with -1.
 Status sort_by_score(const NmsArgs& args, TensorView& keys, Context& context) {
   const int64_t count = args.scores.size(0);
-  const metal::Grid grid = {{ceil_div(count, kThreads)}, {kThreads}};
-  TensorView spare;
   OPKILN_TRY(metal::scratch(context, keys, DType::kInt64, count));
-  OPKILN_TRY(metal::scratch(context, spare, DType::kInt64, count > kThreads ? count : 0));
-  OPKILN_TRY(metal::launch(context, kShader, "nms_sort_runs", grid,
+  OPKILN_TRY(metal::launch(context, kShader, "nms_make_keys", metal::grid_of(count),
                            {args.scores, keys, args.keep, metal::dtypes_of(args.scores), count}));
-  for (int64_t run = kThreads; run < count; run *= 2) {
-    OPKILN_TRY(metal::launch(context, kShader, "nms_merge_runs", grid, {keys, spare, count, run}));
-    std::swap(keys, spare);
-  }
-  return Status::success();
+  TensorView spare;
+  OPKILN_TRY(metal::scratch(context, spare, DType::kInt64, count));
+  return sort_keys(context, keys, spare);
 }
 
 Status suppress(const NmsArgs& args, const TensorView& kept, Context& context) {

@@ -7,19 +7,6 @@
 namespace opkiln::ops {
 namespace {
 
-RoiArgs args_of_level(const MultiScaleArgs& args, int index) {
-  RoiArgs level(RoiKind::kAlign);
-  level.features = args.features[index];
-  level.rois = args.rois;
-  level.pooled = args.pooled;
-  level.spatial_scale = std::ldexp(1.0, static_cast<int>(-args.levels[index]));
-  level.pooled_height = args.pooled_height;
-  level.pooled_width = args.pooled_width;
-  level.sampling_ratio = args.sampling_ratio;
-  level.aligned = false;
-  return level;
-}
-
 Status check_levels(const MultiScaleArgs& args, Context& context) {
   OPKILN_REQUIRE(args.levels.size == args.features.size,
                  "levels must have a value for each of the %d features, got %d", args.features.size,
@@ -32,20 +19,11 @@ Status check_levels(const MultiScaleArgs& args, Context& context) {
   return Status::success();
 }
 
-// Which of the features a RoI reads, by equation 1 of the FPN paper. It may be none of them.
-int64_t index_of(const MultiScaleArgs& args, int64_t row) {
-  if (args.features.size == 1) return 0;
+int index_of(const MultiScaleArgs& args, int64_t row) {
   const auto field = [&](int column) {
     return load_number<float>(args.rois.data, args.rois.dtype, 5 * row + column);
   };
-  const float side = std::sqrt((field(3) - field(1)) * (field(4) - field(2)));
-  const float level =
-      std::floor(static_cast<float>(args.canonical_level) +
-                 std::log2(side / static_cast<float>(args.canonical_scale)) + 1e-6F);
-  if (std::isnan(level)) return -1;
-  const auto first = static_cast<float>(args.levels[0]);
-  const auto last = static_cast<float>(args.levels[args.levels.size - 1]);
-  return static_cast<int64_t>(std::min(std::max(level, first), last) - first);
+  return args.pyramid().index_of(field(3) - field(1), field(4) - field(2));
 }
 
 Status align_rows_reference(const RoiArgs& args, Items<int32_t> rows, Context& context) {
@@ -65,6 +43,19 @@ Status multi_scale_reference(const MultiScaleArgs& args, Context& context) {
 }
 
 }  // namespace
+
+RoiArgs args_of_level(const MultiScaleArgs& args, int index) {
+  RoiArgs level(RoiKind::kAlign);
+  level.features = args.features[index];
+  level.rois = args.rois;
+  level.pooled = args.pooled;
+  level.spatial_scale = std::ldexp(1.0, static_cast<int>(-args.levels[index]));
+  level.pooled_height = args.pooled_height;
+  level.pooled_width = args.pooled_width;
+  level.sampling_ratio = args.sampling_ratio;
+  level.aligned = false;
+  return level;
+}
 
 Status align_levels(const MultiScaleArgs& args, AlignRows* align, Context& context) {
   OPKILN_TRY(check_images(args_of_level(args, 0)));

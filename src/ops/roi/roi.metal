@@ -4,6 +4,7 @@
 
 #include "kernels/metal/tensors.metal.h"
 // After Metal's library, whose functions they call.
+#include "ops/roi/pyramid.h"
 #include "ops/roi/roi_math.h"
 #include "ops/roi/roi_tiles.h"
 
@@ -107,6 +108,23 @@ kernel void roi_pool_forward(device const void* features, device void* pooled, d
   const Maximum<float> bin = bin_at(index, OPKILN_ROIS, features, OPKILN_STRIDES);
   store_float(pooled, dtype_at(dtypes, 1), index, bin.value);
   argmax[index] = bin.index;
+}
+
+// Writes the rows of one of the features. The first also writes the zeros of those that have none.
+// `levels` is its index, then the pyramid's integers.
+kernel void roi_level_forward(device const void* features, device void* pooled,
+                              constant uint& count, OPKILN_STRIDE_PARAMETERS,
+                              constant short4& levels, constant float2& canonical,
+                              OPKILN_ROI_PARAMETERS, uint index [[thread_position_in_grid]]) {
+  if (index >= count) return;
+  const Rois rois = OPKILN_ROIS;
+  const Pyramid pyramid = {levels.y, levels.z, levels.w, canonical.x, canonical.y};
+  const long box = 5 * static_cast<long>(index / rois.bins_per_channel() / rois.channels);
+  const int level = pyramid.index_of(rois.field(box + 3) - rois.field(box + 1),
+                                     rois.field(box + 4) - rois.field(box + 2));
+  if (max(level, 0) != levels.x) return;
+  const float value = level < 0 ? 0.0F : bin_at(index, rois, features, OPKILN_STRIDES).value;
+  store_float(pooled, rois.dtype, index, value);
 }
 
 inline bool overlap(Range a, Range b) { return a.begin < b.end && b.begin < a.end; }

@@ -1,4 +1,7 @@
+#include <array>
+
 #include "kernels/metal/arguments.h"
+#include "ops/roi/multi_scale.h"
 #include "ops/roi/roi.h"
 #include "ops/roi/roi_tiles.h"
 
@@ -42,6 +45,22 @@ Status pool_forward(const RoiPoolArgs& args, Context& context) {
                 args.pooled, args.argmax, count, strides[0], strides[1], strides[2], strides[3]);
 }
 
+Status multi_scale(const MultiScaleArgs& args, Context& context) {
+  const int64_t count = args.pooled.numel();
+  const Pyramid pyramid = args.pyramid();
+  const auto canonical = std::array{pyramid.canonical_scale, pyramid.canonical_level};
+  for (int index = 0; index < pyramid.count; ++index) {
+    const auto levels =
+        std::array{static_cast<int16_t>(index), static_cast<int16_t>(pyramid.count),
+                   static_cast<int16_t>(pyramid.first), static_cast<int16_t>(pyramid.last)};
+    const int64_t* strides = args.features[index].strides;
+    OPKILN_TRY(launch(args_of_level(args, index), context, "roi_level_forward",
+                      metal::grid_of(count), args.features[index], args.pooled, count, strides[0],
+                      strides[1], strides[2], strides[3], levels, canonical));
+  }
+  return Status::success();
+}
+
 Status backward(const RoiArgs& args, Context& context) {
   const int64_t* sizes = args.features.sizes;
   const metal::Size groups = {
@@ -65,6 +84,7 @@ OPKILN_METAL_KERNEL(roi_align, RoiAlignArgs, roi_kernel<forward>)
 OPKILN_METAL_KERNEL(roi_pool, RoiPoolArgs, pool_forward)
 OPKILN_METAL_KERNEL(ps_roi_align, PsRoiAlignArgs, roi_kernel<forward>)
 OPKILN_METAL_KERNEL(ps_roi_pool, PsRoiPoolArgs, roi_kernel<forward>)
+OPKILN_METAL_KERNEL(multi_scale_roi_align, MultiScaleArgs, multi_scale)
 OPKILN_METAL_KERNEL(_roi_align_backward, RoiAlignArgs, roi_kernel<backward>)
 OPKILN_METAL_KERNEL(_roi_pool_backward, RoiPoolArgs, pool_backward)
 OPKILN_METAL_KERNEL(_ps_roi_align_backward, PsRoiAlignArgs, roi_kernel<backward>)
