@@ -1,9 +1,9 @@
 """Times torchvision's detectors from a .pte beside eager PyTorch, and compares their results.
 
-python bench/detectors.py FOLDER [--export-only] [name ...]
+python bench/detectors.py FOLDER [--export-only] [--threads N] [name ...]
 
 The weights are seeded and random, since torchvision's own need a download. The programs are kept in
-FOLDER, because each takes a minute or two to export.
+FOLDER, because each takes one to three minutes to export.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import torch
 import torchvision
 
 import opkiln
+from opkiln._executorch.threads import set_executorch_threads
 
 NAMES = [
     "fasterrcnn_mobilenet_v3_large_320_fpn",
@@ -72,11 +73,13 @@ def report(name: str, path: Path, rounds: int) -> None:
     calls = [lambda: program(picture), lambda: model([picture])[0]]
     agreement = matched(*(call() for call in calls))
     times: list[list[float]] = [[], []]
+    # On one thread, the process's own time leaves out what other jobs take.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     for _ in range(rounds):
         for call, taken in zip(calls, times, strict=True):
-            start = time.perf_counter()
+            start = clock()
             call()
-            taken.append(1e3 * (time.perf_counter() - start))
+            taken.append(1e3 * (clock() - start))
     ours, eager = map(statistics.median, times)
     print(f"| {name} | {ours:.0f} | {eager:.0f} | {eager / ours:.2f}x | {agreement} |", flush=True)
 
@@ -88,7 +91,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--export-only", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_intermixed_args()
+    torch.set_num_threads(options.threads)
+    set_executorch_threads(options.threads)
     options.folder.mkdir(parents=True, exist_ok=True)
     print("| | .pte, ms | eager, ms | speedup | boxes in common, and their worst differences |")
     print("|---|---|---|---|---|")

@@ -189,10 +189,8 @@ def main() -> None:
         torch.manual_seed(0)
         if options.device == "cuda":
             # The default stream can't be captured, but torchvision's deform_conv2d always uses it.
-            is_default = op == "deform_conv2d"
-            torch.cuda.set_stream(
-                torch.cuda.default_stream() if is_default else torch.cuda.Stream()
-            )
+            stream = torch.cuda.default_stream() if op == "deform_conv2d" else torch.cuda.Stream()
+            torch.cuda.set_stream(stream)
         for name, calls in others[op](options) if op in others else roi_cases(op, options):
             report(name, calls, options)
 
