@@ -142,7 +142,7 @@ def random_boxes(count, side):
 
 
 @pytest.mark.parametrize("levels", [[2], [2, 3, 4, 5], [2, 4]])
-def test_multi_scale_roi_align_is_torchvisions(levels):
+def test_multi_scale_roi_align_is_torchvisions(levels, device):
     features = {str(it): torch.randn(2, 20, 512 >> it, 480 >> it) for it in levels}
     boxes = [
         random_boxes(60, 480),
@@ -150,8 +150,9 @@ def test_multi_scale_roi_align_is_torchvisions(levels):
     ]
     rois = torch.cat([nn.functional.pad(it, (1, 0), value=i) for i, it in enumerate(boxes)])
     expected = MultiScaleRoIAlign(list(features), (3, 2), 2)(features, boxes, [(512, 480)] * 2)
-    actual = ops.multi_scale_roi_align(list(features.values()), rois, levels, 3, 2, 2)
-    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    pyramid = [it.to(device) for it in features.values()]
+    actual = ops.multi_scale_roi_align(pyramid, rois.to(device), levels, 3, 2, 2)
+    assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_pasted_masks_are_torchvisions():
