@@ -40,15 +40,33 @@ class DeviceRuns {
     return find(token, [](int tokens) { return tokens; });
   }
 
+  // A run for each lane, from `first` on, as it is stored. Loading them waits for nothing.
+  struct Words {
+    int64_t values[3];
+  };
+  __device__ Words load(int first) const {
+    if (size_ == 0) return {};
+    const int lane = threadIdx.x % cuda::kWarpSize;
+    const int64_t* run = numbers_ + int64_t{3} * min(first + lane, size_ - 1);
+    return {__ldcg(run), __ldcg(run + is_listed_), __ldcg(run + 2 * is_listed_)};
+  }
+
   // Each run has `units_of(its tokens)` units of work, numbered in order through the step.
   template <class Units>
   __device__ FoundRun find(int unit, const Units& units_of) const {
-    if (size_ == 1) return checked(read(0), 0, unit, units_of);
+    return find(unit, units_of, load(0));
+  }
+
+  // The same, for a caller that has started load(0) earlier.
+  template <class Units>
+  __device__ FoundRun find(int unit, const Units& units_of, Words words) const {
+    if (size_ == 1) return checked(read(words), 0, unit, units_of);
     const int lane = threadIdx.x % cuda::kWarpSize;
     int2 before = {};  // Tokens and units.
 #pragma unroll 1
     for (int first = 0; first < size_ && before.x < tokens_; first += cuda::kWarpSize) {
-      const FoundRun own = first + lane < size_ ? read(first + lane) : FoundRun{};
+      if (first > 0) words = load(first);
+      const FoundRun own = first + lane < size_ ? read(words) : FoundRun{};
       int2 end = {own.tokens, units_of(own.tokens)};
 #pragma unroll
       for (int distance = 1; distance < cuda::kWarpSize; distance *= 2) {
@@ -68,15 +86,11 @@ class DeviceRuns {
   }
 
  private:
-  __device__ FoundRun read(int index) const {
+  __device__ FoundRun read(const Words& words) const {
     const auto narrow = [](int64_t value) {
       return value >= 0 && value <= INT32_MAX ? static_cast<int>(value) : -1;
     };
-    // With no branch, the three loads overlap.
-    const int64_t* run = numbers_ + int64_t{3} * index;
-    const int64_t first = __ldcg(run);
-    const int64_t position = __ldcg(run + is_listed_);
-    const int64_t third = __ldcg(run + 2 * is_listed_);
+    const auto [first, position, third] = words.values;
     const int64_t slot = is_listed_ ? first : 0;
     const int64_t tokens = is_listed_ ? third : tokens_;
     return {narrow(slot), narrow(position),

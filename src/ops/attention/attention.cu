@@ -11,15 +11,20 @@ namespace {
 // Up to here, decoding each token of a run costs less than prefill's launches.
 constexpr int kMostDecodedTokens = 4;
 
-// A block for each row and a thread for each two features, which adds the splits in their order.
-// The bound of one block lets it have the registers to load them all at once.
-__global__ void __launch_bounds__(kMaxHeadSize / 2, 1)
+constexpr int kMergeWarps = 4;
+constexpr int kMergeFeatures = 4 * kWarpSize;
+constexpr int kSplitsInFlight = 8;
+
+// A warp adds the splits of 128 features of a row, in their order.
+__global__ void __launch_bounds__(kMergeWarps* kWarpSize)
     merge_kernel(const Problem problem, bool only_lone) {
   const Splits& splits = problem.splits;
   const int size = problem.shape.size;
-  const int feature = min(2 * static_cast<int>(threadIdx.x), size - 2);
-  const int64_t first = problem.row_at(blockIdx.x, blockIdx.y) * splits.count;
+  const int head = blockIdx.y * kMergeWarps + threadIdx.x / kWarpSize;
+  const int feature = blockIdx.z * kMergeFeatures + 4 * lane();
+  const int64_t first = problem.row_at(blockIdx.x, head) * splits.count;
   await_earlier_kernels();
+  if (head >= problem.shape.heads) return;
   int token = blockIdx.x;
   if (only_lone) {
     const FoundRun run = problem.find_token(token, true);
@@ -29,28 +34,34 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 1)
 
   const float2 softmax =
       lane() < splits.count ? splits.softmaxes[first + lane()] : float2{kLowest, 0};
-  const float* source = splits.mixes + first * size + feature;
-  float2 mixes[kMostSplits];
+  const float* source = splits.mixes + first * size + min(feature, size - 4);
+  float weight = 0;
+  float4 sum = {};
+#pragma unroll 1
+  for (int done = 0; done < splits.count; done += kSplitsInFlight) {
+    float4 mixes[kSplitsInFlight];
 #pragma unroll
-  for (int split = 0; split < kMostSplits; ++split) {
-    mixes[split] = split < splits.count
-                       ? __ldcg(reinterpret_cast<const float2*>(source + split * size))
-                       : float2{};
+    for (int i = 0; i < kSplitsInFlight; ++i) {
+      const auto* mix = reinterpret_cast<const float4*>(source + (done + i) * size);
+      mixes[i] = done + i < splits.count ? __ldcg(mix) : float4{};
+    }
+    // Here, so that the first mixes are already on their way.
+    if (done == 0) weight = power_of_two(softmax.x - warp_max(softmax.x)) * (softmax.y != 0);
+#pragma unroll
+    for (int i = 0; i < kSplitsInFlight; ++i) {
+      const float share = __shfl_sync(kAllLanes, weight, done + i);
+      if (share == 0) continue;  // A split that had no positions has written no mix.
+      sum = {fmaf(share, mixes[i].x, sum.x), fmaf(share, mixes[i].y, sum.y),
+             fmaf(share, mixes[i].z, sum.z), fmaf(share, mixes[i].w, sum.w)};
+    }
   }
-  const float weight = exp2f(softmax.x - warp_max(softmax.x));
   const float factor = problem.normalizer(warp_sum(weight * softmax.y));
-  // A split that had no positions has written no mix.
-  const unsigned used = __ballot_sync(kAllLanes, softmax.y != 0);
-  float2 sum = {};
-#pragma unroll
-  for (int split = 0; split < kMostSplits; ++split) {
-    const float share = __shfl_sync(kAllLanes, weight, split);
-    if ((used >> split & 1) == 0) continue;
-    sum = {fmaf(share, mixes[split].x, sum.x), fmaf(share, mixes[split].y, sum.y)};
-  }
-  if (2 * threadIdx.x >= size) return;
-  problem.store_pair(problem.row_at(token, blockIdx.y) * size + feature,
-                     {sum.x * factor, sum.y * factor});
+  problem.store<2>(
+      true, problem.row_at(token, head), [&](int i) { return feature + 2 * i; },
+      [&](int i) {
+        return i == 0 ? float2{sum.x * factor, sum.y * factor}
+                      : float2{sum.z * factor, sum.w * factor};
+      });
 }
 
 Floats floats_of(const std::optional<TensorView>& tensor) {
@@ -91,6 +102,7 @@ Problem problem_of(const AttentionArgs& args) {
 Status attention_cuda(const AttentionArgs& args, Context& context) {
   OPKILN_REQUIRE(args.value_cache.size(1) <= INT32_MAX,
                  "value_cache can have at most 2^31 - 1 positions on CUDA");
+  OPKILN_REQUIRE(are_aligned(args.y.data), "y must start at a multiple of 16 bytes on CUDA");
   Problem problem = problem_of(args);
   const auto tokens = static_cast<int>(problem.shape.tokens);
   const int runs = problem.runs.size();
@@ -118,9 +130,9 @@ Status reserve_splits(Context& context, Problem& problem, int tokens, int64_t co
 
 Status merge(const Queue& queue, const Problem& problem, int tokens, bool only_lone) {
   if (problem.splits.count == 1) return Status::success();
-  const auto threads = static_cast<unsigned>(round_up(problem.shape.size / 2, kWarpSize));
-  return queue.launch({dim3(tokens, problem.shape.heads), threads}, merge_kernel, problem,
-                      only_lone);
+  const dim3 blocks(tokens, ceil_div(problem.shape.heads, kMergeWarps),
+                    ceil_div(problem.shape.size, kMergeFeatures));
+  return queue.launch({blocks, kMergeWarps * kWarpSize}, merge_kernel, problem, only_lone);
 }
 
 }  // namespace attend

@@ -40,7 +40,8 @@ class DecodeRows {
     Scores result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      result.values[i] = (sums[0][i] + sums[1][i]) * (scale * stage.key_scale(problem, i / 2));
+      result.values[i] =
+          stage.scaled_score(problem, position_of(i / 2), (sums[0][i] + sums[1][i]) * scale);
     }
     if (problem.soft_cap != 0) {
 #pragma unroll
@@ -52,7 +53,7 @@ class DecodeRows {
   __device__ void add(const Problem& problem, Scores scores, const Stage<Size, Cell>& stage,
                       unsigned seen) {
     float* weights = scores.values;
-    const auto sees = [&](int e) { return (seen >> stage.position_of(e) & 1) != 0; };
+    const auto sees = [&](int e) { return (seen >> position_of(e) & 1) != 0; };
     float shrinks[2];
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
@@ -72,8 +73,9 @@ class DecodeRows {
     uint32_t words[2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-      const float scale = kHasScales<Cell> && !sees(e) ? 0 : stage.value_scale(problem, e);
-      words[e] = round_pair<__half>({weights[2 * e] * scale, weights[2 * e + 1] * scale});
+      words[e] =
+          round_pair<__half>({stage.scaled_weight(problem, position_of(e), weights[2 * e]),
+                              stage.scaled_weight(problem, position_of(e), weights[2 * e + 1])});
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(words[e]));
     }
 #pragma unroll
@@ -95,7 +97,7 @@ class DecodeRows {
       }
 #pragma unroll
       for (int i = 0; i < Size / 8; ++i) {
-        share.mix[Stage<Size, Cell>::feature_of(i / 2, i % 2)] =
+        share.mix[Stage<Size, Cell>::feature_of(i / 2, i % 2, lane() / 4)] =
             mixes_[i / 2][i % 2 * 2 + c] * (1 / Stage<Size, Cell>::kValueGain);
       }
       if (lane() < 4) share.softmax = {peaks_[c], total};
@@ -103,6 +105,8 @@ class DecodeRows {
   }
 
  private:
+  __device__ static int position_of(int e) { return Stage<Size, Cell>::position_of(e, lane() / 4); }
+
   float mixes_[Size / 16][4] = {};
   float peaks_[2] = {kLowest, kLowest};
   float totals_[2] = {};

@@ -18,8 +18,6 @@ inline constexpr int kMostAdjacent = Size / 2 / kWarpSize;
 template <int Size, int Adjacent>
 class Head {
  public:
-  Head() = default;
-
   // Reads nothing yet. `head` counts within the role.
   __device__ Head(const Problem& problem, int token, Role role, int head) : role_(role) {
     const AttentionShape& shape = problem.shape;
@@ -98,29 +96,35 @@ class Head {
     }
   }
 
-  // Rounds it as a cache of Cell does, and writes it there unless the place is kNowhere.
+  // To what a cache of Cell holds.
+  template <class Cell>
+  __device__ void round(const Problem& problem) {
+    if constexpr (kHasScales<Cell>) {
+      step_ = int8_step(problem);
+      each(problem,
+           [&](int /*d*/, float& x) { x = static_cast<float>(__float2int_rn(x / step_)); });
+    } else {
+      each(problem, [&](int /*d*/, float& x) { x = Cell(x); });
+    }
+  }
+
+  // Once it is rounded, each() gives cells, which stand for this much.
+  __device__ float step() const { return step_; }
+
+  // Writes what is rounded, unless the place is kNowhere.
   template <class Cell>
   __device__ void append(const Problem& problem, int key_head, int place) {
-    float step = 0;
-    if constexpr (kHasScales<Cell>) step = int8_step(problem);
-    const auto cell_of = [&](float x) {
-      return kHasScales<Cell> ? Cell(static_cast<float>(__float2int_rn(x / step))) : Cell(x);
-    };
-    if (place != kNowhere) {
-      const AttentionShape& shape = problem.shape;
-      const bool is_key = role_ == Role::kKey;
-      Cell* cache = static_cast<Cell*>(is_key ? problem.keys : problem.values);
-      Cell* first =
-          cache + (is_key ? shape.key_at(key_head, place) : shape.value_at(key_head, place));
-      each(problem, [&](int d, float x) { first[is_key ? d * kKeyBlock : d] = cell_of(x); });
-      if constexpr (kHasScales<Cell>) {
-        Cell* scale = is_key ? cache + shape.key_scale_at(key_head, place) : first + shape.size;
-        if (lane() < kScaleCells<Cell>) scale[lane()] = Cell(__float_as_uint(step) >> 8 * lane());
-      }
+    if (place == kNowhere) return;
+    const AttentionShape& shape = problem.shape;
+    const bool is_key = role_ == Role::kKey;
+    Cell* cache = static_cast<Cell*>(is_key ? problem.keys : problem.values);
+    Cell* first =
+        cache + (is_key ? shape.key_at(key_head, place) : shape.value_at(key_head, place));
+    each(problem, [&](int d, float x) { first[is_key ? d * kKeyBlock : d] = Cell(x); });
+    if constexpr (kHasScales<Cell>) {
+      Cell* scale = is_key ? cache + shape.key_scale_at(key_head, place) : first + shape.size;
+      if (lane() < kScaleCells<Cell>) scale[lane()] = Cell(__float_as_uint(step_) >> 8 * lane());
     }
-    each(problem, [&](int /*d*/, float& x) {
-      x = static_cast<float>(cell_of(x)) * (kHasScales<Cell> ? step : 1);
-    });
   }
 
  private:
@@ -153,6 +157,7 @@ class Head {
   const float* cosines_;
   Group groups_[kGroups];
   float2 x_[kPairs];
+  float step_ = 1;
 };
 
 }  // namespace opkiln::ops::attend

@@ -3,20 +3,20 @@
 #include <algorithm>
 
 #include "ops/attention/head.cuh"
-#include "ops/attention/tile.cuh"
+#include "ops/attention/stage.cuh"
 
 namespace opkiln::ops::attend {
 namespace {
 
-constexpr int kWarps = kTileThreads / kWarpSize;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = 16;
 constexpr int kBlockRows = kWarpRows * kWarps;
 
 // A warp takes some heads of one token. It also leaves what stands for rows that no block attends
 // to.
 template <int Size, int Adjacent>
-__global__ void __launch_bounds__(kTileThreads)
-    rotate_kernel(const Problem problem, Float16* queries) {
+__global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem, Float16* queries) {
   const AttentionShape& shape = problem.shape;
   const int token = blockIdx.x;
   const int stride = gridDim.y * kWarps;
@@ -36,10 +36,8 @@ __global__ void __launch_bounds__(kTileThreads)
     if (const Splits& splits = problem.splits; splits.count > 1) {
       if (lane() < splits.count) splits.softmaxes[row * splits.count + lane()] = {kLowest, 0};
     } else if (run.tokens == 0) {
-#pragma unroll 1
-      for (int d = 2 * lane(); d < shape.size; d += 2 * kWarpSize) {
-        problem.store_pair(row * shape.size + d, {});
-      }
+      problem.store<Size / 64>(
+          true, row, [](int i) { return 64 * i + 2 * lane(); }, [](int /*i*/) { return float2{}; });
     }
   }
   if (run.tokens == 0 || problem.only_reads) return;
@@ -49,17 +47,40 @@ __global__ void __launch_bounds__(kTileThreads)
                               column / 2);
     head.load(problem);
     head.rotate(problem);
-    const int place = problem.place_in(page, position);
-    if (problem.has_int8_cache) {
-      head.template append<int8_t>(problem, column / 2, place);
-    } else {
-      head.template append<Float16>(problem, column / 2, place);
-    }
+    const auto append = [&](auto cell) {
+      head.template round<decltype(cell)>(problem);
+      head.template append<decltype(cell)>(problem, column / 2, problem.place_in(page, position));
+    };
+    problem.has_int8_cache ? append(int8_t{}) : append(Float16{});
   }
 }
 
+// The positions that a block takes at once, which lie in one page.
+template <int Size, class Cell>
+struct Tile {
+  static constexpr int kStages = std::min(4, kMaxHeadSize / Size);
+  static constexpr int kPositions = kStages * kKeyBlock;
+  // A warp has no registers for the whole mix of a larger head, so blocks take a slice each.
+  static constexpr int kSlice = Size <= 256 ? Size : 128;
+
+  Stage<Size, Cell> stages[kStages];
+
+  __device__ void start_loading(const Problem& problem, int key_head, int page, int start,
+                                int first, int end) {
+    const int warp = threadIdx.x / kWarpSize;
+    Stage<Size, Cell>& stage = stages[warp % kStages];
+    const BlockSource source(problem, key_head, page, start + warp % kStages * kKeyBlock, first,
+                             end);
+    const auto copy_with = [&](auto copy) {
+      if (warp < kStages) stage.start_keys(problem, source, copy);
+      if (warp >= kWarps - kStages) stage.start_values(problem, source, copy);
+    };
+    problem.has_aligned_caches ? copy_with(AlignedCopy{}) : copy_with(BytewiseCopy{});
+  }
+};
+
 // A warp's sixteen rows. Lane (g, t) has a part of rows g and g + 8, numbered by `e`.
-template <int Size>
+template <int Size, class Cell>
 class Rows {
  public:
   __device__ Rows(const Problem& problem, const Float16* queries, const FoundRun& run, int key_head,
@@ -85,32 +106,38 @@ class Rows {
   }
 
   // Unless `is_edge`, every row sees all of the tile.
-  __device__ void add(const Problem& problem, const Tile<Size>& tile, int first_position,
-                      bool is_edge) {
-    constexpr int kBlocks = Tile<Size>::kPositions / 8;
+  __device__ void add(const Problem& problem, const Tile<Size, Cell>& tile, int first_position,
+                      int first_feature, bool is_edge) {
+    constexpr int kBlocks = Tile<Size, Cell>::kPositions / 8;
     float scores[kBlocks][4] = {};
 #pragma unroll
     for (int i = 0; i < Size / 16; ++i) {
-      add_product<kBlocks>(scores, queries_[i], tile.keys + 16 * i);
+#pragma unroll
+      for (int block = 0; block < kBlocks; block += 2) {
+        add_halves(scores + block, queries_[i], tile.stages[block / 2].key(i));
+      }
     }
+    // Calls body(score, e, its stage, its position there).
     const auto change = [&](const auto& body) {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
-        scores[i / 4][i % 4] = body(scores[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + i % 2);
+        float& score = scores[i / 4][i % 4];
+        score = body(score, i % 4 / 2, i / 8, Block::position_of(i / 4 % 2, column() + i % 2));
       }
     };
-    change([&](float score, int e, int /*offset*/) { return score * scales_[e]; });
+    change([&](float score, int e, int stage, int position) {
+      return tile.stages[stage].scaled_score(problem, position, score * scales_[e]);
+    });
     if (problem.soft_cap != 0) {
-      change([&](float score, int /*e*/, int /*offset*/) { return problem.capped(score); });
+      change([&](float score, auto... /*where*/) { return problem.capped(score); });
     }
     if (is_edge) {
-      change([&](float score, int e, int offset) {
-        const unsigned distance = last_[e] - (first_position + column()) - offset;
+      change([&](float score, int e, int stage, int position) {
+        const unsigned distance = last_[e] - first_position - stage * kKeyBlock - position;
         return distance < static_cast<unsigned>(problem.shape.window) ? score : -INFINITY;
       });
     }
 
-    Fragment weights[kBlocks / 2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       float peak = peaks_[e];
@@ -122,23 +149,26 @@ class Rows {
       totals_[e] *= shrink;
 #pragma unroll
       for (int i = 0; i < kSlice / 4; ++i) mixes_[i / 2][2 * e + i % 2] *= shrink;
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) {
-        const float2 pair = {power_of_two(scores[i][2 * e] - peak),
-                             power_of_two(scores[i][2 * e + 1] - peak)};
-        totals_[e] += pair.x + pair.y;
-        weights[i / 2].words[i % 2 * 2 + e] = round_pair<__half>(pair);
-      }
     }
+    change([&](float score, int e, int stage, int position) {
+      const float weight = power_of_two(score - peaks_[e]);
+      totals_[e] += weight;
+      return tile.stages[stage].scaled_weight(problem, position, weight);
+    });
 #pragma unroll
-    for (int i = 0; i < kBlocks / 2; ++i) {
-      add_product<kSlice / 8>(mixes_, weights[i], tile.values + 16 * i);
+    for (int block = 0; block < kBlocks; block += 2) {
+      const Fragment weights = round_fragment<__half>(scores + block);
+#pragma unroll
+      for (int i = 0; i < kSlice / 16; ++i) {
+        add_halves(
+            mixes_ + 2 * i, weights,
+            tile.stages[block / 2].value(problem, first_feature / kSlice * (kSlice / 16) + i));
+      }
     }
   }
 
   __device__ void store(const Problem& problem, int split, int first_feature) const {
     const Splits& splits = problem.splits;
-    const int size = problem.shape.size;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       float total = warp_sum<4>(totals_[e]);
@@ -148,31 +178,34 @@ class Rows {
       const float shrink = power_of_two(peaks_[e] - peak);
       total = total * shrink + power_of_two(sink - peak);
       const int64_t row = int64_t{rows_[e]} * splits.count + split;
-      const auto write = [&](auto* result, float factor) {
-        using T = std::remove_pointer_t<decltype(result)>;
-        T* target = result + row * size + first_feature + column();
-#pragma unroll
-        for (int i = 0; i < kSlice / 4; ++i) {
-          if (first_feature + i / 2 * 8 >= size) break;
-          target[i / 2 * 8 + i % 2] = T(mixes_[i / 2][2 * e + i % 2] * factor);
-        }
+      const bool is_final = splits.count == 1;
+      if (!is_final && first_feature + column() == 0) splits.softmaxes[row] = {peak, total};
+      const float factor = shrink / Block::kValueGain * (is_final ? problem.normalizer(total) : 1);
+      // Neighbouring features are a block's two columns, or in int8 the same column of two blocks.
+      const auto place = [](int i, int neighbour) {
+        return kHasScales<Cell> ? int2{i / 2 * 2 + neighbour, i % 2} : int2{i, neighbour};
       };
-      const bool is_split = splits.count > 1;
-      if (is_split && first_feature + column() == 0) splits.softmaxes[row] = {peak, total};
-      const float factor = is_split ? shrink : shrink * problem.normalizer(total);
-      if (is_split || problem.qkv.dtype == DType::kFloat32) {
-        write(is_split ? splits.mixes : static_cast<float*>(problem.y), factor);
-      } else if (problem.qkv.dtype == DType::kFloat16) {
-        write(static_cast<__half*>(problem.y), factor);
-      } else {
-        write(static_cast<__nv_bfloat16*>(problem.y), factor);
-      }
+      const auto mix = [&](int2 at) { return mixes_[at.x][2 * e + at.y] * factor; };
+      problem.store<kSlice / 8>(
+          is_final, row,
+          [&](int i) {
+            const int2 at = place(i, 0);
+            return first_feature + Block::feature_of(at.x / 2, at.x % 2, column() + at.y);
+          },
+          [&](int i) {
+            return float2{mix(place(i, 0)), mix(place(i, 1))};
+          });
     }
   }
 
  private:
-  static constexpr int kSlice = Tile<Size>::kSlice;
+  using Block = Stage<Size, Cell>;
+  static constexpr int kSlice = Tile<Size, Cell>::kSlice;
 
+  __device__ static void add_halves(float (*sums)[4], const Fragment& a, const Fragment& both) {
+    mma<__half>(sums[0], a, both.words[0], both.words[2]);
+    mma<__half>(sums[1], a, both.words[1], both.words[3]);
+  }
   __device__ static int column() { return threadIdx.x % 4 * 2; }
 
   int rows_[2];  // Of the result.
@@ -186,24 +219,27 @@ class Rows {
 
 // The grid is [row block][slice and key head][split]. It has room for any runs and a full cache, so
 // some blocks find nothing to do.
-template <int Size>
-__global__ void __launch_bounds__(kTileThreads, Size <= 128 ? 3 : 1)
+template <int Size, class Cell>
+__global__ void __launch_bounds__(kThreads, Size <= 128 ? 3 : 1)
     attend_kernel(const Problem problem, const Float16* queries) {
-  extern __shared__ uint4 shared[];
-  auto* tiles = reinterpret_cast<Tile<Size>*>(shared);
-  constexpr int kPositions = Tile<Size>::kPositions;
+  extern __shared__ __align__(128) uint4 shared[];
+  auto* tiles = reinterpret_cast<Tile<Size, Cell>*>(shared);
+  constexpr int kPositions = Tile<Size, Cell>::kPositions;
   const AttentionShape& shape = problem.shape;
   const int key_head = blockIdx.y % shape.key_heads;
-  const int first_feature =
-      Tile<Size>::kSlice == Size ? 0 : blockIdx.y / shape.key_heads * Tile<Size>::kSlice;
+  const int first_feature = Tile<Size, Cell>::kSlice == Size
+                                ? 0
+                                : blockIdx.y / shape.key_heads * Tile<Size, Cell>::kSlice;
   const int split = blockIdx.z;
 
   await_earlier_kernels();
   // The last rows see the most, so they start first.
-  const FoundRun run = problem.find_run(gridDim.x - 1 - blockIdx.x, [&](int tokens) {
+  const auto row_blocks_of = [&](int tokens) {
     if (tokens == 1 && problem.parts_lone_tokens) return 0;
     return (tokens * shape.group + kBlockRows - 1) / kBlockRows;
-  });
+  };
+  const FoundRun run =
+      problem.checked(problem.runs.find(gridDim.x - 1 - blockIdx.x, row_blocks_of));
   if (run.tokens == 0) return;
   const int first_row = run.offset * kBlockRows;
   const int end_row = min(first_row + kBlockRows, run.tokens * shape.group);
@@ -217,63 +253,62 @@ __global__ void __launch_bounds__(kTileThreads, Size <= 128 ? 3 : 1)
   const int begin = first / kPositions + count * split / used;
   const int end = first / kPositions + count * (split + 1) / used;
   int page = problem.page_of(run.slot, begin * kPositions);
-  const auto start_loading = [&](int tile) {
-    const int start = tile * kPositions;
-    const int place = problem.place_in(page, start);
-    if (tile + 1 < end) page = problem.page_of(run.slot, start + kPositions);
-    tiles[tile % 2].start_loading(problem, {shape.value_at(key_head, place), first - start,
-                                            place == kNowhere ? -1 : last - start, first_feature});
-  };
   const int warp_row = first_row + threadIdx.x / kWarpSize * kWarpRows;
-  Rows<Size> rows(problem, queries, run, key_head, warp_row);
+  Rows<Size, Cell> rows(problem, queries, run, key_head, warp_row);
 #pragma unroll 1
   for (int tile = begin - 1; tile < end; ++tile) {
     await_copies();
     __syncthreads();
-    if (tile + 1 < end) start_loading(tile + 1);
-    if (tile < begin || warp_row >= end_row) continue;
     const int start = tile * kPositions;
-    rows.add(problem, tiles[tile % 2], start,
+    if (tile + 1 < end) {
+      tiles[(tile + 1) & 1].start_loading(problem, key_head, page, start + kPositions, first,
+                                          last + 1);
+    }
+    if (tile + 2 < end) page = problem.page_of(run.slot, start + 2 * kPositions);
+    if (tile < begin || warp_row >= end_row) continue;
+    rows.add(problem, tiles[tile & 1], start, first_feature,
              start < problem.first_visible(last) || start + kPositions - 1 > earliest);
   }
   rows.store(problem, split, first_feature);
 }
 
-template <int Size>
+template <int Size, class Cell>
 Status prefill_heads(const Queue& queue, Problem problem) {
   const AttentionShape& shape = problem.shape;
   const auto tokens = static_cast<int>(shape.tokens);
   const int runs = std::clamp(problem.runs.size(), 1, tokens);
   const int64_t row_blocks = ceil_div(shape.rows(), kBlockRows);
   const int64_t most_row_blocks = row_blocks + runs - 1;
-  const int64_t slices = shape.key_heads * ceil_div(shape.size, Tile<Size>::kSlice);
+  const int64_t slices = shape.key_heads * ceil_div(shape.size, Tile<Size, Cell>::kSlice);
   // Full blocks of rows make large partial results, so they split only until all have work.
   const bool is_light = shape.rows() <= kWarpRows * runs && Size <= 256;
   const int blocks_wanted = queue.features.gpu.multiprocessors * (is_light ? 2 : 1);
   const int64_t busy = (problem.parts_lone_tokens ? row_blocks : most_row_blocks) * slices;
-  const int64_t most_tiles =
-      ceil_div(std::min<int64_t>(problem.context, shape.window + tokens), Tile<Size>::kPositions);
+  const int64_t most_tiles = ceil_div(std::min<int64_t>(problem.context, shape.window + tokens),
+                                      Tile<Size, Cell>::kPositions);
   OPKILN_TRY(
       reserve_splits(queue.context, problem, tokens, std::min(blocks_wanted / busy, most_tiles)));
   Float16* queries = nullptr;
   OPKILN_TRY(queue.context.scratch(queries, shape.tokens * shape.heads * shape.size));
 
   constexpr int kAdjacent = kMostAdjacent<Size>;
-  auto* rotate =
-      problem.pairs % kAdjacent == 0 ? rotate_kernel<Size, kAdjacent> : rotate_kernel<Size, 1>;
+  auto* rotate = problem.pairs % kAdjacent == 0 ? rotate_kernel<Size, kAdjacent>
+                                                : rotate_kernel<kMaxHeadSize, 1>;
   const int64_t blocks_a_token = std::min(ceil_div(shape.heads + 2 * shape.key_heads, kWarps),
                                           ceil_div(8 * queue.features.gpu.multiprocessors, tokens));
-  OPKILN_TRY(queue.launch({dim3(tokens, blocks_a_token), kTileThreads}, rotate, problem, queries));
+  OPKILN_TRY(queue.launch({dim3(tokens, blocks_a_token), kThreads}, rotate, problem, queries));
   const dim3 blocks(most_row_blocks, slices, problem.splits.count);
-  OPKILN_TRY(queue.launch({blocks, kTileThreads, 2 * sizeof(Tile<Size>)}, attend_kernel<Size>,
-                          problem, queries));
+  OPKILN_TRY(queue.launch({blocks, kThreads, 2 * sizeof(Tile<Size, Cell>)},
+                          attend_kernel<Size, Cell>, problem, queries));
   return merge(queue, problem, tokens, false);
 }
 
 }  // namespace
 
 Status prefill(const Queue& queue, const Problem& problem) {
-  return visit_size(problem, [&](auto size) { return prefill_heads<size>(queue, problem); });
+  return visit_cache(problem, [&](auto size, auto cell) {
+    return prefill_heads<size, decltype(cell)>(queue, problem);
+  });
 }
 
 }  // namespace opkiln::ops::attend

@@ -94,13 +94,15 @@ struct Problem {
   Splits splits;
 
   // A run that doesn't fit the cache counts as none.
-  template <class Units>
-  __device__ FoundRun find_run(int unit, const Units& units_of) const {
-    const FoundRun run = runs.find(unit, units_of);
+  __device__ FoundRun checked(const FoundRun& run) const {
     return run.slot < slots && run.position <= context - run.tokens ? run : FoundRun{};
   }
+  __device__ FoundRun find_token(int index, bool only_lone, const DeviceRuns::Words& first) const {
+    const auto units_of = [=](int tokens) { return only_lone && tokens > 1 ? 0 : tokens; };
+    return checked(runs.find(index, units_of, first));
+  }
   __device__ FoundRun find_token(int index, bool only_lone) const {
-    return find_run(index, [=](int tokens) { return only_lone && tokens > 1 ? 0 : tokens; });
+    return find_token(index, only_lone, runs.load(0));
   }
 
   __device__ int first_visible(int position) const {
@@ -135,30 +137,31 @@ struct Problem {
   __device__ int64_t row_at(int token, int head) const {
     return int64_t{token} * shape.heads + head;
   }
-  // To an even index of y, which its runtime may have aligned only to an element.
-  __device__ void store_pair(int64_t index, float2 pair) const {
-    if (qkv.dtype == DType::kFloat32) {
-      static_cast<float*>(y)[index] = pair.x;
-      static_cast<float*>(y)[index + 1] = pair.y;
-      return;
+
+  // Writes `Count` pairs of a row's features, of which pair_of(i) gives one and feature_of(i) where
+  // it goes: to y if `is_final`, or else to the mixes of the splits.
+  template <int Count, class FeatureOf, class PairOf>
+  __device__ void store(bool is_final, int64_t row, const FeatureOf& feature_of,
+                        const PairOf& pair_of) const {
+    const auto write = [&](auto* cells, const auto& round) {
+      cells += row * shape.size;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const auto pair = round(pair_of(i));
+        using Rounded = std::remove_const_t<decltype(pair)>;
+        if (feature_of(i) < shape.size) *reinterpret_cast<Rounded*>(cells + feature_of(i)) = pair;
+      }
+    };
+    if (!is_final || qkv.dtype == DType::kFloat32) {
+      write(is_final ? static_cast<float*>(y) : splits.mixes, [](float2 pair) { return pair; });
+    } else if (qkv.dtype == DType::kFloat16) {
+      write(static_cast<__half*>(y), [](float2 pair) { return round_pair<__half>(pair); });
+    } else {
+      write(static_cast<__nv_bfloat16*>(y),
+            [](float2 pair) { return round_pair<__nv_bfloat16>(pair); });
     }
-    const uint32_t word =
-        qkv.dtype == DType::kFloat16 ? round_pair<__half>(pair) : round_pair<__nv_bfloat16>(pair);
-    static_cast<uint16_t*>(y)[index] = static_cast<uint16_t>(word);
-    static_cast<uint16_t*>(y)[index + 1] = static_cast<uint16_t>(word >> 16);
   }
 };
-
-// As copy_async, but `global` may be any address unless `inside`.
-__device__ inline void copy_or_zero(void* shared, const void* global, bool inside) {
-  asm volatile(
-      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(shared_address(shared)),
-      "l"(global), "r"(static_cast<int>(inside))
-      : "memory");
-}
-
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 __device__ inline void prefetch_line(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
@@ -170,22 +173,17 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
-// Four int8 codes as float16, exactly: beside 1024, a float16's last place is worth 1.
-__device__ inline uint2 widen_codes(uint32_t codes) {
-  const auto widen = [&](uint32_t selector) {
-    const uint32_t biased = __byte_perm(codes ^ 0x80808080U, 0x64646464U, selector);
-    return as_word(__hsub2(as_pair<__half>(biased), as_pair<__half>(0x64806480U)));
-  };
-  return {widen(0x4140), widen(0x4342)};
-}
-
-// Calls `body` with the least size that the kernels are compiled for and that holds a head.
+// Calls body(size, cell) with the least size that the kernels are compiled for and that holds a
+// head, and with a value of the caches' type.
 template <class Body>
-auto visit_size(const Problem& problem, const Body& body) {
-  if (problem.shape.size <= 64) return body(std::integral_constant<int, 64>());
-  if (problem.shape.size <= 128) return body(std::integral_constant<int, 128>());
-  if (problem.shape.size <= 256) return body(std::integral_constant<int, 256>());
-  return body(std::integral_constant<int, kMaxHeadSize>());
+auto visit_cache(const Problem& problem, const Body& body) {
+  const auto with = [&](auto size) {
+    return problem.has_int8_cache ? body(size, int8_t{}) : body(size, Float16{});
+  };
+  if (problem.shape.size <= 64) return with(std::integral_constant<int, 64>());
+  if (problem.shape.size <= 128) return with(std::integral_constant<int, 128>());
+  if (problem.shape.size <= 256) return with(std::integral_constant<int, 256>());
+  return with(std::integral_constant<int, kMaxHeadSize>());
 }
 
 // One kernel, for tokens that are alone in their runs. It is right for others too, but each then

@@ -1,5 +1,4 @@
-// Sixteen positions of one key head, in shared memory that one warp fills and reads. Keys and
-// values are copied apart, so that one is on its way while the other is used.
+// Sixteen positions of one key head in shared memory. One warp copies its keys, and one its values.
 #pragma once
 
 #include "ops/attention/problem.cuh"
@@ -12,16 +11,51 @@ struct BlockSource {
   int64_t at;     // In either cache.
   unsigned seen;  // A bit for each position.
   bool is_held;   // Or it reads as zeros.
+
+  // The block at position `start`, which is in `page`, for those who see `first` up to `end`.
+  __device__ BlockSource(const Problem& problem, int key_head, int page, int start, int first,
+                         int end) {
+    const auto before = [&](int position) {
+      return (1U << min(max(position - start, 0), kKeyBlock)) - 1;
+    };
+    const int place = problem.place_in(page, start);
+    at = problem.shape.value_at(key_head, place);
+    seen = before(end) & ~before(first);
+    is_held = seen != 0 && place != kNowhere;
+  }
 };
+
+// These start to copy 16 bytes, or zeros unless `inside`, in which case `global` may be anything.
+struct AlignedCopy {
+  __device__ void operator()(uint4& shared, const void* global, bool inside) const {
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(shared_address(&shared)),
+        "l"(global), "r"(static_cast<int>(inside))
+        : "memory");
+  }
+};
+
+struct BytewiseCopy {
+  __device__ void operator()(uint4& shared, const void* global, bool inside) const {
+#pragma unroll 1
+    for (int i = 0; i < 16; ++i) {
+      reinterpret_cast<char*>(&shared)[i] = inside ? static_cast<const char*>(global)[i] : 0;
+    }
+  }
+};
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 __device__ inline Fragment transposed_fragment(const void* row) {
   const uint4 words = load_transposed(row);
   return {words.x, words.y, words.z, words.w};
 }
 
-// Both halves are the tensor cores' operand A: key(i) is sixteen positions by the features from 16i
-// on, and value(i) sixteen features by the positions. Rows g and g + 8 of those are position_of(e)
-// and feature_of(i, e). Heads of up to Size features are padded, with nothing that isn't finite.
+// key(i) is sixteen positions by the features from 16i on, and value(i) sixteen features by the
+// positions. Each is the tensor cores' operand A, and also operand B twice over, in words e and
+// e + 2. Row 8e + j of them is position_of(e, j) and feature_of(i, e, j). Heads of up to Size
+// features are padded, with nothing that isn't finite.
 //
 // Chunks of 16 bytes are swizzled within their lines, since copies to padded rows are slow.
 template <int Size, class Cell>
@@ -29,17 +63,18 @@ class Stage {
  public:
   static constexpr float kValueGain = 1;
 
-  __device__ void start_keys(const Problem& problem, const BlockSource& source) {
-    const auto* chunks =
-        reinterpret_cast<const uint4*>(static_cast<Cell*>(problem.keys) + source.at) + lane();
+  template <class Copy = AlignedCopy>
+  __device__ void start_keys(const Problem& problem, const BlockSource& source, Copy copy = {}) {
+    const Cell* first = static_cast<Cell*>(problem.keys) + source.at + 8 * lane();
     const int size = source.is_held ? problem.shape.size : 0;
 #pragma unroll
     for (int i = 0; i < Size / 16; ++i) {
-      copy_or_zero(&keys_[i][lane() ^ (lane() / 8 % 2)], chunks + i * kWarpSize, 16 * i < size);
+      copy(keys_[i][lane() ^ (lane() / 8 % 2)], first + 16 * i * kKeyBlock, 16 * i < size);
     }
   }
 
-  __device__ void start_values(const Problem& problem, const BlockSource& source) {
+  template <class Copy = AlignedCopy>
+  __device__ void start_values(const Problem& problem, const BlockSource& source, Copy copy = {}) {
     constexpr int kRows = kWarpSize / 8;
     const int size = problem.shape.size;
     const int row = lane() / 8;
@@ -50,9 +85,9 @@ class Stage {
     for (int done = 0; done < kKeyBlock; done += kRows) {
 #pragma unroll
       for (int line = 0; line < Size / 64; ++line) {
-        copy_or_zero(&values_[done + row][line][(lane() % 8) ^ (done % 8 + row)],
-                     first + done * size + 64 * line,
-                     (seen >> done & 1) != 0 && 64 * line + lane() % 8 * 8 < size);
+        copy(values_[done + row][line][(lane() % 8) ^ (done % 8 + row)],
+             first + done * size + 64 * line,
+             (seen >> done & 1) != 0 && 64 * line + lane() % 8 * 8 < size);
       }
     }
   }
@@ -61,14 +96,19 @@ class Stage {
     const int chunk = lane() / 16 * 16 + lane() % 8 * 2 + lane() / 8 % 2;
     return transposed_fragment(&keys_[i][chunk ^ (chunk / 8 % 2)]);
   }
-  __device__ Fragment value(const Problem& /*problem*/, int i) const {
+  __device__ Fragment value(const Problem& /*problem*/, unsigned i) const {
     const int chunk = i % 4 * 2 + lane() / 8 % 2;
     return transposed_fragment(&values_[lane() / 16 * 8 + lane() % 8][i / 4][chunk ^ (lane() % 8)]);
   }
-  __device__ static int position_of(int e) { return lane() / 4 + 8 * e; }
-  __device__ static int feature_of(int i, int e) { return 16 * i + lane() / 4 + 8 * e; }
-  __device__ float key_scale(const Problem& /*problem*/, int /*e*/) const { return 1; }
-  __device__ float value_scale(const Problem& /*problem*/, int /*e*/) const { return 1; }
+  __device__ static int position_of(int e, int j) { return 8 * e + j; }
+  __device__ static int feature_of(int i, int e, int j) { return 16 * i + 8 * e + j; }
+
+  __device__ float scaled_score(const Problem& /*problem*/, int /*position*/, float score) const {
+    return score;
+  }
+  __device__ float scaled_weight(const Problem& /*problem*/, int /*position*/, float weight) const {
+    return weight;
+  }
 
  private:
   uint4 keys_[Size / 16][kWarpSize];
@@ -82,60 +122,69 @@ class Stage<Size, int8_t> {
   // With it, a weight times a scale has about the range of the values, which float16 holds.
   static constexpr float kValueGain = 64;
 
-  __device__ void start_keys(const Problem& problem, const BlockSource& source) {
-    start(keys_, problem.keys, problem.shape.pitch, source);
+  template <class Copy = AlignedCopy>
+  __device__ void start_keys(const Problem& problem, const BlockSource& source, Copy copy = {}) {
+    start(keys_, problem.keys, problem.shape.pitch, source, copy);
   }
-  __device__ void start_values(const Problem& problem, const BlockSource& source) {
-    start(values_, problem.values, problem.shape.pitch, source);
+  template <class Copy = AlignedCopy>
+  __device__ void start_values(const Problem& problem, const BlockSource& source, Copy copy = {}) {
+    start(values_, problem.values, problem.shape.pitch, source, copy);
   }
 
   // Transposed as pairs, a word has two positions of two features.
   __device__ Fragment key(int i) const {
     const Fragment both = transposed_fragment(&keys_[i / 2 * kWarpSize + lane()]);
-    const uint2 early = widen_codes(__byte_perm(both.words[i % 2 * 2], 0, 0x3120));
-    const uint2 late = widen_codes(__byte_perm(both.words[i % 2 * 2 + 1], 0, 0x3120));
-    return {early.x, early.y, late.x, late.y};
+    return widened(__byte_perm(both.words[i % 2 * 2], 0, 0x3120),
+                   __byte_perm(both.words[i % 2 * 2 + 1], 0, 0x3120));
   }
-  __device__ Fragment value(const Problem& problem, int i) const {
-    const auto pairs = [&](int h) {
+  __device__ Fragment value(const Problem& problem, unsigned i) const {
+    const auto codes = [&](int h) {
       const int position = lane() % 4 * 4 + h;
       const int word = i / 2 * 8 + lane() / 4;
-      return widen_codes(__byte_perm(value_word(problem, position, word),
-                                     value_word(problem, position + 2, word),
-                                     i % 2 == 0 ? 0x5140 : 0x7362));
+      return __byte_perm(value_word(problem, position, word),
+                         value_word(problem, position + 2, word), i % 2 == 0 ? 0x5140 : 0x7362);
     };
-    const uint2 early = pairs(0);
-    const uint2 late = pairs(1);
-    return {early.x, early.y, late.x, late.y};
+    return widened(codes(0), codes(1));
   }
-  __device__ static int position_of(int e) { return lane() / 4 * 2 + e; }
-  __device__ static int feature_of(int i, int e) {
-    return i / 2 * 32 + lane() / 4 * 4 + i % 2 * 2 + e;
+  __device__ static int position_of(int e, int j) { return 2 * j + e; }
+  __device__ static int feature_of(int i, int e, int j) {
+    return i / 2 * 32 + 4 * j + i % 2 * 2 + e;
   }
-  __device__ float key_scale(const Problem& problem, int e) const {
-    return reinterpret_cast<const float*>(keys_ + problem.shape.size)[position_of(e)];
+
+  __device__ float scaled_score(const Problem& problem, int position, float score) const {
+    return score * reinterpret_cast<const float*>(keys_ + problem.shape.size)[position];
   }
-  __device__ float value_scale(const Problem& problem, int e) const {
-    return kValueGain *
-           __uint_as_float(value_word(problem, position_of(e), problem.shape.size / 4));
+  // The scale of a position that is masked may be NaN.
+  __device__ float scaled_weight(const Problem& problem, int position, float weight) const {
+    const float scale = __uint_as_float(value_word(problem, position, problem.shape.size / 4));
+    return weight == 0 ? 0 : weight * (scale * kValueGain);
   }
 
  private:
   static constexpr int kChunks = Size + kScaleCells<int8_t>;
 
+  template <class Copy>
   __device__ static void start(uint4* chunks, const void* cache, int count,
-                               const BlockSource& source) {
-    const auto* first =
-        reinterpret_cast<const uint4*>(static_cast<const int8_t*>(cache) + source.at);
+                               const BlockSource& source, Copy copy) {
+    const int8_t* first = static_cast<const int8_t*>(cache) + source.at + 16 * lane();
 #pragma unroll
     for (int done = 0; done < kChunks; done += kWarpSize) {
       const int index = done + lane();
-      if (index < kChunks)
-        copy_or_zero(&chunks[index], first + index, source.is_held && index < count);
+      if (index < kChunks) copy(chunks[index], first + 16 * done, source.is_held && index < count);
     }
   }
+
   __device__ uint32_t value_word(const Problem& problem, int position, int word) const {
     return reinterpret_cast<const uint32_t*>(values_)[position * (problem.shape.pitch >> 2) + word];
+  }
+
+  // Eight codes as float16, exactly: beside 1024, a float16's last place is worth 1.
+  __device__ static Fragment widened(uint32_t first, uint32_t second) {
+    const auto pair = [](uint32_t codes, uint32_t selector) {
+      const uint32_t biased = __byte_perm(codes ^ 0x80808080U, 0x64646464U, selector);
+      return as_word(__hsub2(as_pair<__half>(biased), as_pair<__half>(0x64806480U)));
+    };
+    return {pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342)};
   }
 
   uint4 keys_[kChunks];
