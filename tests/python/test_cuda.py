@@ -44,7 +44,12 @@ def stored_weight(n, k, bits=4, group_size=128, form="symmetric"):
         fields["super_scales"] = floats(row_tiles, -(-k // 256), 2, 16) / 16
     elif form == "levels":
         fields["levels"] = 4 * torch.randn(16)
-    elif form == "float_super":  # As NVFP4 has.
+    elif form == "nf4":
+        fields["scales"] = floats(*shape, dtype=torch.float32)
+    elif form == "iq4_xs_super":
+        fields["scales"] = torch.randint(-32, 32, shape, dtype=torch.int8)
+        fields["super_scales"] = floats(row_tiles, -(-k // 256), 1, 16) / 16
+    elif form == "nvfp4_super":
         fields["super_scales"] = torch.randn(row_tiles, -(-k // 256), 1, 16)
     elif form == "permuted":
         fields["permutation"] = torch.randperm(k, dtype=torch.int32)
@@ -86,7 +91,7 @@ def test_every_kernel_takes_every_form(bits, form):
     check_every_kernel(bits, form)
 
 
-@pytest.mark.parametrize("form", [*(it for it in FORMS if "zero" not in it), "float_super"])
+@pytest.mark.parametrize("form", [*(it for it in FORMS if "zero" not in it), "nf4", "iq4_xs_super", "nvfp4_super"])
 def test_every_kernel_takes_levels(form):
     check_every_kernel(4, form, levels=4 * torch.randn(16))
 
@@ -260,6 +265,20 @@ def test_a_graph_sees_what_each_earlier_kernel_wrote(m):
         graph.replay()
         assert torch.equal(result, chain(torch.cuda.synchronize))
         assert result.any()
+
+
+@pytest.mark.parametrize("m", [1, 30])
+def test_a_graph_sees_the_levels_that_the_last_kernel_wrote(m):
+    qw, source = stored_weight(2048, 2048).to("cuda"), stored_weight(16, 2**16).to("cuda")
+    x = torch.randn(m, 2048, dtype=torch.bfloat16, device="cuda")
+    seed = torch.randn(2**16, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tabled = dataclasses.replace(qw, levels=opkiln.linear(seed, source))
+        result = opkiln.linear(x, tabled)
+    for _ in range(5):
+        seed.normal_()
+        graph.replay()
+        assert relative_error(result, x.float() @ tabled.dequantize().T) < 8e-3
 
 
 def test_work_goes_to_the_current_stream_and_waits_for_nothing():

@@ -42,6 +42,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   // The routing is most likely older than the product ahead, so these weights can arrive while that
   // one runs. If it is stale, only a prefetch is wasted.
   if (mixes) prefetch_part(pairs.checked(__ldcv(pairs.experts + pair)));
+  __shared__ PairTable table;  // Only levels keep it.
+  Sums sums;
+  sums.start(source, &table);
   await_earlier_kernels();
   const int expert = pairs.expert_of(pair);
   if (!mixes) prefetch_part(expert);
@@ -68,7 +71,6 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   Input x = inputs.x;
   x.data = static_cast<const char*>(x.data) + size_of(x.dtype) * x.depth * row;
   x.tokens = 1;
-  Sums sums;
   const int column_tiles = expert >= 0 ? source.column_tiles : 0;
 #pragma unroll 1
   for (int first = threadIdx.y * kChunkTiles; first < column_tiles;

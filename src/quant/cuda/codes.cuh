@@ -49,6 +49,7 @@ struct alignas(16) Groups {
 // rounds once, because zero * scale is exact.
 template <class T, bool Symmetric>
 struct Unpacker {
+  using Constants = Groups;
   static constexpr bool kIsFused = Symmetric && !kIsHalf<T>;
   // Fused weights are 2^24 too small, so that the largest float16 scale still fits.
   static constexpr float kSumFactor = kIsFused ? 0x1p24F : 1;

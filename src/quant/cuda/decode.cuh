@@ -48,10 +48,22 @@ struct DecodePlace {
   }
 };
 
+// Whatever the registers hold.
+__device__ inline uint4 any_words() {
+  uint4 words;
+  asm("" : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w));
+  return words;
+}
+
+// The activations that meet pair j of step s.
 template <class Source>
-__device__ uint32_t input_pair(const uint4& eight, int j) {
-  if constexpr (!Source::kPairsAreApart) return word_of(eight, j);
-  return __byte_perm(word_of(eight, j / 2), word_of(eight, j / 2 + 2),
+__device__ uint32_t input_pair(const uint4 (&tile)[4], int s, int j) {
+  if constexpr (Source::kHasLevels) {  // A byte's two codes are eight columns apart.
+    return __byte_perm(word_of(tile[s & 2], j), word_of(tile[s | 1], j),
+                       s % 2 == 0 ? 0x5410 : 0x7632);
+  }
+  if constexpr (!Source::kPairsAreApart) return word_of(tile[s], j);
+  return __byte_perm(word_of(tile[s], j / 2), word_of(tile[s], j / 2 + 2),
                      j % 2 == 0 ? 0x5410 : 0x7632);
 }
 
@@ -63,16 +75,32 @@ struct HalfSums {
   static constexpr int kRowTiles = RowTiles;
 
   float sums[RowTiles][Tokens / 8][4] = {};
-  LevelUnpacker<T> table;
-  bool has_table = false;
+  PairTable* table;
+  LevelUnpacker<T, Lookup::kBytes> levels;
+  bool is_confirmed = false;
 
-  // A table is read at its first use, when the first codes are already on their way.
+  template <class Source>
+  static constexpr int kTableBytes = Source::kHasLevels ? sizeof(PairTable) : 0;
+
+  // For the whole block, with kTableBytes of shared memory. It may come before the kernel ahead
+  // ends.
+  template <class Source>
+  __device__ void start(const Source& source, void* shared) {
+    table = static_cast<PairTable*>(shared);
+    if constexpr (Source::kHasLevels) table->fill_early<T>(source.weight.levels);
+  }
+
+  // The table is confirmed at its first use, when the first codes are already on their way.
   template <class Source>
   __device__ auto unpacker(const Source& source) {
     if constexpr (Source::kHasLevels) {
-      if (!has_table) table = LevelUnpacker<T>(source.weight.levels);
-      has_table = true;
-      return table;
+      if (!is_confirmed) {
+        const RoundedLevel<T> level(own_level(source.weight.levels));
+        table->confirm(level.bits);
+        levels = {level, table};
+        is_confirmed = true;
+      }
+      return levels;
     } else {
       return Unpacker<T, Source::kIsSymmetric>{};
     }
@@ -85,8 +113,10 @@ struct HalfSums {
 #pragma unroll
     for (int m = 0; m < Tokens / 8; ++m) {
       const uint4* row = at.template activations<T>(x, first_token + 8 * m + at.g);
+      // Lookups leave L1 no time for lanes without a token, whose sums nobody reads.
+      const bool is_read = !Source::kHasLevels || first_token + 8 * m + at.g < x.tokens;
 #pragma unroll
-      for (int s = 0; s < 4; ++s) inputs[m][s] = row[s];
+      for (int s = 0; s < 4; ++s) inputs[m][s] = is_read ? row[s] : any_words();
     }
 
     const bool is_plain = Source::kIsSymmetric || source.form.is_plain;
@@ -98,16 +128,25 @@ struct HalfSums {
       }
     }
     const auto unpack = unpacker(source);
-    Groups groups[RowTiles];
+    typename decltype(unpack)::Constants groups[RowTiles];
     const auto read_any_form = [&](int step) {
+      const auto read = [&](const Source& from) {
 #pragma unroll
-      for (int r = 0; r < RowTiles; ++r) {
-        groups[r] = unpack.prepare(source.exact_groups(at.row_tiles[r], step, at.g));
+        for (int r = 0; r < RowTiles; ++r) {
+          groups[r] = unpack.prepare(from.exact_groups(at.row_tiles[r], step, at.g));
+        }
+      };
+      if constexpr (Source::kHasLevels) {
+        visit_level_form(source.form, [&](const GroupForm& form) { read(source.with_form(form)); });
+      } else {
+        read(source);
       }
     };
     if (is_plain) {
+      GroupForm form = source.form;
+      if (Source::kIsSymmetric) form.scale_dtype = DType::kFloat16;
 #pragma unroll
-      for (int r = 0; r < RowTiles; ++r) groups[r] = unpack.prepare(source.form, stored[r]);
+      for (int r = 0; r < RowTiles; ++r) groups[r] = unpack.prepare(form, stored[r]);
     } else {
       read_any_form(2 * at.column_tile);
     }
@@ -130,8 +169,8 @@ struct HalfSums {
           }
 #pragma unroll
           for (int m = 0; m < Tokens / 8; ++m) {
-            mma<T>(sums[r][m], weights, input_pair<Source>(inputs[m][s], j),
-                   input_pair<Source>(inputs[m][s], j + 1));
+            mma<T>(sums[r][m], weights, input_pair<Source>(inputs[m], s, j),
+                   input_pair<Source>(inputs[m], s, j + 1));
           }
         }
       }
@@ -162,6 +201,12 @@ struct FloatSums {
   static constexpr int kRowTiles = 1;
 
   float2 sums[Tokens] = {};
+
+  template <class Source>
+  static constexpr int kTableBytes = 0;
+
+  template <class Source>
+  __device__ void start(const Source& /*source*/, void* /*shared*/) {}
 
   template <class Source>
   __device__ void add(const Source& source, const typename Source::Codes (&codes)[1],
@@ -233,7 +278,10 @@ __global__ void __launch_bounds__(kMostDecodeWarps* kWarpSize, BlocksPerSm)
     decode_kernel(const Source source, const Input x, const Output y, int admit) {
   constexpr int kRowTiles = Sums::kRowTiles;
   constexpr int kRows = kRowTiles * kTileRows;
-  extern __shared__ float2 warp_sums[];  // [warps][tokens][kRows / 2]
+  extern __shared__ uint4 table[];
+  // [warps][tokens][kRows / 2]
+  auto* warp_sums =
+      reinterpret_cast<float2*>(table + Sums::template kTableBytes<Source> / sizeof(uint4));
   const int lane = threadIdx.x % kWarpSize;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   const int warps = blockDim.x / kWarpSize;
@@ -255,9 +303,10 @@ __global__ void __launch_bounds__(kMostDecodeWarps* kWarpSize, BlocksPerSm)
       source.prefetch_start(at.row_tiles[r], min(round, source.column_tiles), lane);
     }
   }
+  Sums sums;
+  sums.start(source, table);
   await_earlier_kernels(false);
 
-  Sums sums;
 #pragma unroll 1
   for (int first = warp * kChunkTiles; first < source.column_tiles; first += round) {
     at.is_inside = first + at.t < source.column_tiles;
@@ -294,6 +343,7 @@ Status launch_decode(const Queue& queue, const Source& source, const Input& x, c
   const auto blocks = static_cast<unsigned>(ceil_div(source.row_tiles, Sums::kRowTiles));
   const auto passes = static_cast<unsigned>(ceil_div(x.tokens, Sums::kTokens));
   const int shared_bytes =
+      Sums::template kTableBytes<Source> +
       warps * std::min(x.tokens, Sums::kTokens) * Sums::kRowTiles * kTileRows * sizeof(float);
   return queue.launch({{blocks, passes}, static_cast<unsigned>(warps * kWarpSize), shared_bytes},
                       decode_kernel<Source, Sums, BlocksPerSm>, source, x, y, admit);

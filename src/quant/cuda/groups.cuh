@@ -11,11 +11,15 @@ namespace opkiln::quant::gpu {
 inline constexpr int kStepColumns = 16;
 inline constexpr int kRowPairs = kTileRows / 2;
 
+// Scales without offsets, as MXFP4, NF4, IQ4_XS and NVFP4 store them.
+enum class Scaling { kFloat16, kFloat32, kInt8ByFloat16, kFloat16ByFloat32, kOther };
+
 // How a weight stores its groups.
 struct GroupForm {
   DType scale_dtype;
   DType offset_dtype;
   DType super_dtype = DType::kFloat32;
+  Scaling scaling = Scaling::kOther;
   bool has_offsets = true;
   bool has_zeros = false;
   bool has_super_scales = false;
@@ -49,6 +53,7 @@ struct GroupForm {
     is_plain = is_plain && offset_dtype == scale_dtype && !has_super_scales;
     is_symmetric = is_plain && scale_dtype == DType::kFloat16 && !has_offsets && !has_zeros &&
                    (weight.zero_point & (weight.zero_point - 1)) == 0;
+    if (!has_offsets) scaling = scaling_of_dtypes();
   }
 
   // Whether tensor cores can take these weights in `dtype`. Scales of a wider range than float16
@@ -68,6 +73,17 @@ struct GroupForm {
   }
 
  private:
+  Scaling scaling_of_dtypes() const {
+    if (!has_super_scales) {
+      if (scale_dtype == DType::kBFloat16) return Scaling::kOther;
+      return scale_dtype == DType::kFloat16 ? Scaling::kFloat16 : Scaling::kFloat32;
+    }
+    if (scale_dtype == DType::kInt8) {
+      return super_dtype == DType::kFloat16 ? Scaling::kInt8ByFloat16 : Scaling::kOther;
+    }
+    return super_dtype == DType::kFloat32 ? Scaling::kFloat16ByFloat32 : Scaling::kOther;
+  }
+
   int last_group_;
   int shift_ = 0;
   uint32_t reciprocal_;

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 3)
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   await_earlier_kernels();
-  StageReader<T, Kind, Shape> reader(layout, reinterpret_cast<Groups*>(slots + 2 * layout.bytes),
+  StageReader<T, Kind, Shape> reader(layout, slots + 2 * layout.bytes,
                                      work.first_column(work.first_stage), warp, lane);
   float sums[Shape::kTiles][Shape::kTokens / 2] = {};
 
@@ -144,7 +144,7 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
   float4* parts = nullptr;
   if (schedule.parts > 1) OPKILN_TRY(queue.context.scratch(parts, schedule.parts * quads));
   const Launch shape{static_cast<unsigned>(schedule.blocks()), Shape::kThreads,
-                     std::max(2 * layout.bytes + Shape::kTableBytes, Shape::kSumsBytes)};
+                     std::max(2 * layout.bytes + layout.table_bytes, Shape::kSumsBytes)};
   OPKILN_TRY(visit_half(x.dtype, [&](auto zero) {
     return visit_width<Shape>(layout, [&](auto kind) {
       return queue.launch(shape, mma_kernel<decltype(zero), decltype(kind)::value, Shape>, layout,

@@ -21,6 +21,7 @@ struct HopperShape : BlockShape<Way, Warps, Tiles, Tokens> {
   static constexpr bool kMovesRegisters = kSums > 64 && Warps == 8;
   static constexpr int kAllThreads = (Warps + (kMovesRegisters ? 4 : 1)) * kWarpSize;
   static constexpr int kBlocksPerSm = BlocksPerSm;
+  static constexpr Lookup kLookup = Lookup::kNibbles;
 };
 
 struct Pipeline {
@@ -35,13 +36,12 @@ struct Pipeline {
 
 struct Barriers {
   Barrier filled[kMostSlots];
-  Barrier emptied[kMostSlots];
+  Barrier emptied[kMostSlots + 1];  // The last is for the stage before the first.
 };
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-// L2 prefetches this many stages while the kernel ahead finishes, and the kernel behind is let in
-// when this many are left.
+// L2 prefetches this many stages while the kernel ahead finishes.
 constexpr int kOverlapStages = 4;
 
 struct RingPosition {
@@ -89,6 +89,7 @@ __device__ void feed(const Pipeline& pipeline, const BlockWork<Shape>& work, cha
       copy_box(slot + panel * Shape::kPanelBytes, pipeline.activations, origin, filled);
     }
   }
+  admit_next_kernel();
 }
 
 template <class T, Width Kind, bool Uniform, class Shape>
@@ -98,17 +99,11 @@ __device__ void accumulate(const Pipeline& pipeline, const BlockWork<Shape>& wor
   // A batch is four products. One runs while the next is unpacked, so two hold registers.
   constexpr int kBatchSteps = 4 / Shape::kTiles;
   const int lane = threadIdx.x % kWarpSize;
-  StageReader<T, Kind, Shape, Uniform> reader(pipeline.layout,
-                                              reinterpret_cast<Groups*>(ring + pipeline.ring_bytes),
+  StageReader<T, Kind, Shape, Uniform> reader(pipeline.layout, ring + pipeline.ring_bytes,
                                               work.first_column(work.first_stage), warp, lane);
-  RingPosition at;
-  int last_slot = -1;
-#pragma unroll 1
-  for (int stage = work.first_stage; stage < work.end_stage; ++stage, at.advance(pipeline.slots)) {
-    const char* slot = ring + at.slot * pipeline.layout.bytes;
-    const uint64_t activations = swizzled_rows(shared_address(slot));
-    barriers.filled[at.slot].await(at.parity);
-    if (work.end_stage - stage <= kOverlapStages) admit_next_kernel();
+  if constexpr (Kind == Width::kLevels) sync_first<Shape::kThreads>();
+  Barrier* emptied = &barriers.emptied[kMostSlots];  // That of the last stage.
+  const auto multiply = [&](const char* slot, uint64_t activations, int stage) {
     reader.begin(slot, work.first_column(stage));
 #pragma unroll
     for (int first = 0; first < kStageSteps; first += kBatchSteps) {
@@ -130,9 +125,26 @@ __device__ void accumulate(const Pipeline& pipeline, const BlockWork<Shape>& wor
       }
       commit_products();
       await_products<1>();
-      if (first == 0 && last_slot >= 0 && lane == 0) barriers.emptied[last_slot].arrive();
+      if (first == 0 && lane == 0) emptied->arrive();
     }
-    last_slot = at.slot;
+  };
+  // With few tokens every instruction here counts, so the ring is walked in laps, by additions.
+  int stage = work.first_stage;
+#pragma unroll 1
+  for (int parity = 0; stage < work.end_stage; parity ^= 1) {
+    const int end = min(stage + pipeline.slots, work.end_stage);
+    const char* slot = ring;
+    uint64_t activations = swizzled_rows(shared_address(ring));
+    Barrier* filled = barriers.filled;
+#pragma unroll 1
+    do {
+      filled->await(parity);
+      multiply(slot, activations, stage);
+      emptied = barriers.emptied + (filled++ - barriers.filled);
+      slot += pipeline.layout.bytes;
+      activations = activations >> 32 << 32 |
+                    (static_cast<uint32_t>(activations) + pipeline.layout.bytes / 16U);
+    } while (++stage < end);
   }
   await_products<0>();
 #pragma unroll
@@ -159,14 +171,13 @@ __global__ void __launch_bounds__(Shape::kAllThreads, Shape::kBlocksPerSm)
     wgmma_kernel(const __grid_constant__ Pipeline pipeline) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ __align__(kStageAlignment) char ring[];
-  auto& barriers = *reinterpret_cast<Barriers*>(ring + pipeline.ring_bytes + Shape::kTableBytes);
+  auto& barriers =
+      *reinterpret_cast<Barriers*>(ring + pipeline.ring_bytes + pipeline.layout.table_bytes);
   const BlockWork<Shape> work(pipeline.schedule);
   if (work.tokens == 0) return;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  if (threadIdx.x < pipeline.slots) {
-    barriers.filled[threadIdx.x].initialize(1);
-    barriers.emptied[threadIdx.x].initialize(Shape::kWarps);
-  }
+  if (threadIdx.x < kMostSlots) barriers.filled[threadIdx.x].initialize(1);
+  if (threadIdx.x <= kMostSlots) barriers.emptied[threadIdx.x].initialize(Shape::kWarps);
   __syncthreads();
 
   if (warp >= Shape::kWarps) {
@@ -208,8 +219,8 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
       {}, {}, {weight, Shape{}}, make_schedule(x, y, Shape::kOutputs, Shape::kTokens), y};
   const StageLayout& layout = pipeline.layout;
   pipeline.schedule.parts = parts;
-  constexpr int kBesideRing = Shape::kTableBytes + sizeof(Barriers);
-  const int room = shared_bytes_each(queue.features.gpu, Shape::kBlocksPerSm) - kBesideRing;
+  const int beside_ring = layout.table_bytes + sizeof(Barriers);
+  const int room = shared_bytes_each(queue.features.gpu, Shape::kBlocksPerSm) - beside_ring;
   pipeline.slots = std::clamp(room / layout.bytes, 2, kMostSlots);
   pipeline.ring_bytes = std::max(pipeline.slots * layout.bytes, Shape::kSumsBytes);
 
@@ -229,7 +240,7 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
         pipeline.arrays[array]));
   }
   const Launch shape{static_cast<unsigned>(pipeline.schedule.blocks()), Shape::kAllThreads,
-                     pipeline.ring_bytes + kBesideRing, parts};
+                     pipeline.ring_bytes + beside_ring, parts};
   return visit_half(x.dtype, [&](auto zero) {
     return visit_width<Shape>(layout, [&](auto kind) {
       return queue.launch(shape, wgmma_kernel<decltype(zero), decltype(kind)::value, Shape>,

@@ -32,6 +32,12 @@ struct PackedSource {
         row_tiles(static_cast<int>(ceil_div(packed.rows, kTileRows))),
         column_tiles(packed.column_tiles) {}
 
+  __device__ PackedSource with_form(const GroupForm& known) const {
+    PackedSource copy = *this;
+    copy.form = known;
+    return copy;
+  }
+
   __device__ const uint2* tile(int row_tile, int column_tile) const {
     return reinterpret_cast<const uint2*>(weight.codes) +
            (int64_t{row_tile} * column_tiles + column_tile) * (Bits * kRowPairs);
@@ -61,7 +67,7 @@ struct PackedSource {
   }
 
   __device__ static constexpr int place(int s, int /*j*/) {
-    return Levels ? s : (Bits <= 4 ? s % 2 : 0);
+    return Levels ? s % 2 * 2 + s / 2 : (Bits <= 4 ? s % 2 : 0);
   }
 
   template <class T>
@@ -99,7 +105,6 @@ struct PackedSource {
   __device__ void prefetch_start(int row_tile, int tiles, int lane) const {
     if (lane != 0) return;
     prefetch(tile(row_tile, 0), tiles * Bits * kTileRows * sizeof(uint32_t));
-    if constexpr (Levels) asm volatile("prefetch.global.L2 [%0];" ::"l"(weight.levels));
     constexpr int kMostUnits = 1024;
     const auto fetch = [&](const void* data, int units, DType dtype) {
       const int unit = kTileRows * static_cast<int>(size_of(dtype));

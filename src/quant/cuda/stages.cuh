@@ -33,7 +33,8 @@ struct BlockShape {
   static constexpr int kPatchRows = kIsForward ? kOutputs : kStageDepth;
   static constexpr int kPatchColumns = kIsForward ? kStageDepth : kOutputs;
   static constexpr int kPanelBytes = Tokens * kPanelRowBytes;
-  static constexpr int kTableBytes = Warps * Tiles * 2 * kWarpSize * sizeof(Groups);
+  static constexpr int kEntries = Warps * Tiles * 2 * kWarpSize;  // Of the warps' tables of groups.
+  static constexpr Lookup kLookup = Lookup::kShuffles;
   // Finished sums lie by token. The padding spreads a warp's stores over the banks.
   static constexpr int kSumsPitch = kOutputs + 4;
   static constexpr int kSumsBytes = Tokens * kSumsPitch * sizeof(float);
@@ -61,8 +62,9 @@ struct StageLayout {
   int row_tiles;
   int copied_bytes;
   int bytes;
-  bool is_steady;   // The form is plain, and each stage has its groups at the same places.
-  bool is_uniform;  // Steady, and going forward with one group a stage.
+  int table_bytes;
+  bool is_steady;   // Each stage has its groups at the same places.
+  bool is_uniform;  // Steady, plain, and going forward with one group a stage.
 
   template <class Shape>
   StageLayout(const PackedWeight& weight, Shape /*shape*/)
@@ -85,8 +87,8 @@ struct StageLayout {
     const bool is_even = kColumns % size == 0 || size % kColumns == 0 || weight.groups == 1;
     const int groups =
         std::min(static_cast<int>(ceil_div(kColumns, size)) + (is_even ? 0 : 1), weight.groups);
-    is_steady = form.is_plain && (is_even || !Shape::kIsForward);
-    is_uniform = is_steady && Shape::kIsForward && groups == 1;
+    is_steady = is_even || !Shape::kIsForward;
+    is_uniform = is_steady && form.is_plain && Shape::kIsForward && groups == 1;
     place(kCodes, weight.codes, weight.column_tiles, 4 * bits, kColumns / kTileColumns);
     place(kScales, weight.scales, weight.groups, size_of(weight.scale_dtype), groups);
     place(kOffsets, weight.offsets, weight.groups, size_of(weight.offset_dtype), groups);
@@ -94,6 +96,8 @@ struct StageLayout {
     place(kSuperScales, weight.super_scales, weight.super_groups,
           size_of(weight.super_dtype) * weight.super_factors(), 1);
     bytes = static_cast<int>(round_up(bytes, kStageAlignment));
+    table_bytes = Shape::kEntries * (levels != nullptr ? sizeof(LevelGroups) : sizeof(Groups));
+    if (levels != nullptr && Shape::kLookup != Lookup::kShuffles) table_bytes += sizeof(PairTable);
   }
 
   __device__ int unit_of(int array, int column) const {
@@ -180,21 +184,26 @@ template <class T, Width Kind, class Shape, bool Uniform = false>
 class StageReader {
  public:
   static constexpr bool kIsSymmetric = Kind <= Width::kFour;
-  // With many tokens, the tensor cores' own reads leave shared memory no time for shuffles.
-  using Unpack =
-      std::conditional_t<Kind == Width::kLevels, LevelUnpacker<T, Shape::kTokens <= 64 ? 2 : 0>,
-                         Unpacker<T, kIsSymmetric>>;
+  using Unpack = std::conditional_t<Kind == Width::kLevels, LevelUnpacker<T, Shape::kLookup>,
+                                    Unpacker<T, kIsSymmetric>>;
+  using Groups = typename Unpack::Constants;
 
-  // It may read the weight, so the kernel ahead must have ended.
-  __device__ StageReader(const StageLayout& layout, Groups* tables, int first_column, int warp,
+  // `shared` has layout.table_bytes. It may read the weight, so the kernel ahead must have ended.
+  // The block's warps must meet before they read a stage.
+  __device__ StageReader(const StageLayout& layout, char* shared, int first_column, int warp,
                          int lane)
-      : layout_(layout), warp_(warp), lane_(lane) {
-    if constexpr (Kind == Width::kLevels) unpack_ = Unpack(layout.levels);
+      : layout_(layout), form_(layout.form), warp_(warp), lane_(lane) {
+    if constexpr (Kind == Width::kLevels) {
+      const RoundedLevel<T> level(own_level(layout.levels));
+      auto* pairs = reinterpret_cast<PairTable*>(shared + Shape::kEntries * sizeof(Groups));
+      if (Shape::kLookup != Lookup::kShuffles) pairs->fill(level.bits, warp, Shape::kWarps);
+      unpack_ = {level, pairs};
+    }
     // Going forward, lane 4g + t reads line t of rows 2g and 2g + 1. Going backward it needs column
     // g of each eight, which is in line g / 2, and rows 2t, 2t + 1, 2t + 8 and 2t + 9.
     const int j = kIsForward ? lane % 4 : lane / 8;
     pair_ = kept(kIsForward ? lane / 4 : lane % 4);
-    Groups* table = tables + warp * kTiles * 2 * kWarpSize;
+    Groups* table = reinterpret_cast<Groups*>(shared) + warp * kTiles * 2 * kWarpSize;
     own_entry_ = table + lane;
     read_entry_ = table + pair_;
     const int low = Kind == Width::kWide ? 4 : 0;
@@ -213,7 +222,9 @@ class StageReader {
     third_shift_ = j - 2;
     third_mask_ = has_third_bit ? 0x44444444U : 0;
 #pragma unroll
-    for (int r = 0; r < kTiles; ++r) steady_pairs_[r] = group_pair(first_column, r, 0);
+    for (int i = 0; i < 2 * kTiles; ++i)
+      steady_pairs_[i / 2][i % 2] = group_pair(first_column, i / 2, i % 2);
+    if constexpr (kIsSymmetric) form_.zero_points = kept(form_.zero_points);
   }
 
   // Decodes the groups of the warp's tiles into its table, one tile for each eight lanes. That way
@@ -221,15 +232,31 @@ class StageReader {
   // stage, each lane decodes its own.
   __device__ void begin(const char* stage, int first_column) {
     stage_ = stage;
-    const GroupForm& form = layout_.form;
+    const GroupForm& form = kIsSymmetric ? form_ : layout_.form;
     const Patch* patches = layout_.patches;
     const GroupArrays arrays{stage + patches[kScales].offset, stage + patches[kOffsets].offset,
                              stage + patches[kZeros].offset, stage + patches[kSuperScales].offset};
-    if (kIsSymmetric || Uniform || layout_.is_steady) {
+    if (Kind == Width::kLevels && !Uniform && layout_.is_steady) {
+      __syncwarp();
+      visit_level_form(form, [&](const GroupForm& known) {
+        const auto decode = [&](int half) {
+#pragma unroll
+          for (int r = 0; r < kTiles; ++r) {
+            groups_[r] = unpack_.prepare(
+                read_groups(known, arrays, steady_pairs_[r][half], factor_pair(known, r)));
+          }
+#pragma unroll
+          for (int r = 0; r < kTiles; ++r) own_entry_[(2 * r + half) * kWarpSize] = groups_[r];
+        };
+        decode(0);
+        if (form.splits_tiles) decode(1);
+      });
+    } else if (kIsSymmetric || Uniform ||
+               (Kind != Width::kLevels && layout_.is_steady && form.is_plain)) {
 #pragma unroll
       for (int r = 0; r < kTiles; ++r) {
-        groups_[r] =
-            unpack_.prepare(form, load_plain_groups<kIsSymmetric>(form, arrays, steady_pairs_[r]));
+        groups_[r] = unpack_.prepare(
+            form, load_plain_groups<kIsSymmetric>(form, arrays, steady_pairs_[r][0]));
       }
       if (Uniform) return;
       __syncwarp();
@@ -239,10 +266,9 @@ class StageReader {
       __syncwarp();
 #pragma unroll 1
       for (int entry = 0; entry < 2 * kTiles; entry += form.splits_tiles ? 1 : 2) {
-        const int factors = row_tile(entry / 2) * (form.has_offsets ? 2 : 1);
         own_entry_[entry * kWarpSize] = unpack_.prepare(
             read_groups(form, arrays, group_pair(first_column, entry / 2, entry % 2),
-                        factors * kRowPairs + lane_ % kRowPairs));
+                        factor_pair(form, entry / 2)));
       }
     }
     __syncwarp();
@@ -296,6 +322,10 @@ class StageReader {
            (Uniform ? pair_ : lane_ % kRowPairs);
   }
 
+  __device__ int factor_pair(const GroupForm& form, int r) const {
+    return row_tile(r) * (form.has_offsets ? 2 : 1) * kRowPairs + lane_ % kRowPairs;
+  }
+
   // `row_tile` and `column_tile` count from the warp's first.
   __device__ Nibbles load(int row_tile, int column_tile, int first_pair = 0) const {
     const int pairs = (row_tile * kTilesAcross + column_tile) * bits() * kRowPairs + first_pair;
@@ -320,7 +350,7 @@ class StageReader {
     if constexpr (Kind == Width::kLevels) return unpack_.weights(low, groups, s);
     if constexpr (Kind == Width::kWide)
       return unpack_.weights(byte_pair<T>(low, high, s), groups, 0);
-    return unpack_.weights(nibble_pair < T, kBits != 0 ? kBits : 4 > (low, s), groups, s % 2);
+    return unpack_.weights(nibble_pair<T, (kBits != 0 ? kBits : 4)>(low, s), groups, s % 2);
   }
 
   // Row g of the operands is row 2g of the tile, and row g + 8 is row 2g + 1.
@@ -332,8 +362,8 @@ class StageReader {
     for (int s = 0; s < 4; ++s) {
       if (s == 2 && splits_tiles()) groups = entry[kWarpSize];
       uint32_t* words = (s < 2 ? first : second).words + 2 * (s % 2);
-      words[0] = weights(rows.low.x, rows.high.x, s, groups.of_row<T>(0));
-      words[1] = weights(rows.low.y, rows.high.y, s, groups.of_row<T>(1));
+      words[0] = weights(rows.low.x, rows.high.x, s, groups.template of_row<T>(0));
+      words[1] = weights(rows.low.y, rows.high.y, s, groups.template of_row<T>(1));
     }
   }
 
@@ -358,12 +388,13 @@ class StageReader {
   }
 
   const StageLayout& layout_;
+  GroupForm form_;
   Unpack unpack_;
   Groups* own_entry_;  // The table is [kTiles][half of a tile][4 tiles][kRowPairs].
   const Groups* read_entry_;
   const char* stage_ = nullptr;
   Groups groups_[kTiles] = {};
-  int steady_pairs_[kTiles];
+  int steady_pairs_[kTiles][2];
   int warp_;
   int lane_;
   int pair_;
