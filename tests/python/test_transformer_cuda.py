@@ -1,5 +1,6 @@
 """The CUDA kernels of the fused model ops, against the CPU's."""
 
+import itertools
 import random
 
 import pytest
@@ -277,3 +278,25 @@ def test_a_cuda_graph_of_attention_follows_its_runs():
         graph.replay()
         expected = ops._attention(**arguments | {"position": arguments["position"][rows]})
         assert_close(y, expected, floor=1e-3)
+
+
+def test_attention_in_a_ring_reads_what_the_call_before_it_wrote():
+    """In a graph, each call starts while the last is still writing."""
+    arguments = attention_arguments(random.Random(0), [(0, 600)], 2, 4, 64, paged=True, window=100)
+    arguments["pages"] = torch.arange(5, dtype=torch.int32)[None] % 2
+    counts = [120, 7, 1, 1, 1, 2, 120, 1, 3, 1, 1, 140, 1, 1]
+    starts = itertools.accumulate(counts, initial=0)
+    arguments["position"] = torch.tensor([[0, *it] for it in zip(starts, counts, strict=False)])
+
+    def steps(given):
+        qkv, angles = (given[name][: sum(counts)].split(counts) for name in ("qkv", "angles"))
+        return [
+            ops._attention(**given | {"qkv": own, "angles": turns, "position": run})
+            for own, turns, run in zip(qkv, angles, given["position"].split(1), strict=True)
+        ]
+
+    moved = named_on_gpu(arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = steps(moved)
+    graph.replay()
+    assert_close(torch.cat(found), torch.cat(steps(arguments)), floor=1e-3)

@@ -35,24 +35,24 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
   const float2 softmax =
       lane() < splits.count ? splits.softmaxes[first + lane()] : float2{kLowest, 0};
   const float* source = splits.mixes + first * size + min(feature, size - 4);
-  float weight = 0;
+  const float peak = warp_max(softmax.x);
+  // A split that had no positions has written no mix.
+  const float weight = softmax.y == 0 ? 0 : power_of_two(softmax.x - peak);
   float4 sum = {};
 #pragma unroll 1
   for (int done = 0; done < splits.count; done += kSplitsInFlight) {
+    float shares[kSplitsInFlight];
     float4 mixes[kSplitsInFlight];
 #pragma unroll
     for (int i = 0; i < kSplitsInFlight; ++i) {
+      shares[i] = __shfl_sync(kAllLanes, weight, done + i);
       const auto* mix = reinterpret_cast<const float4*>(source + (done + i) * size);
-      mixes[i] = done + i < splits.count ? __ldcg(mix) : float4{};
+      mixes[i] = shares[i] == 0 ? float4{} : __ldcg(mix);
     }
-    // Here, so that the first mixes are already on their way.
-    if (done == 0) weight = power_of_two(softmax.x - warp_max(softmax.x)) * (softmax.y != 0);
 #pragma unroll
     for (int i = 0; i < kSplitsInFlight; ++i) {
-      const float share = __shfl_sync(kAllLanes, weight, done + i);
-      if (share == 0) continue;  // A split that had no positions has written no mix.
-      sum = {fmaf(share, mixes[i].x, sum.x), fmaf(share, mixes[i].y, sum.y),
-             fmaf(share, mixes[i].z, sum.z), fmaf(share, mixes[i].w, sum.w)};
+      sum = {fmaf(shares[i], mixes[i].x, sum.x), fmaf(shares[i], mixes[i].y, sum.y),
+             fmaf(shares[i], mixes[i].z, sum.z), fmaf(shares[i], mixes[i].w, sum.w)};
     }
   }
   const float factor = problem.normalizer(warp_sum(weight * softmax.y));

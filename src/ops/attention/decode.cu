@@ -144,11 +144,10 @@ Status decode_heads(const Queue& queue, Problem problem, int tokens) {
     if (resident == 0 || positions <= cluster * (tasks <= resident ? kStep / 2 : 48 * kStep)) break;
     cluster *= 2;
   }
-  // Splits cost another kernel, so clusters do without them until they have much to read. Half of
-  // Hopper's multiprocessors can take all that its memory gives.
-  const int64_t least_positions = features.hopper ? 4 * kStep * cluster : kStep / 2;
-  const int blocks_wanted = features.gpu.multiprocessors / (features.hopper ? 2 : 1);
-  const int64_t splits = std::min(blocks_wanted / (tasks * cluster), positions / least_positions);
+  // Splits cost another kernel, so clusters do without them until they have much to read.
+  const int64_t least_positions = features.hopper ? 12 * kStep * cluster : kStep / 2;
+  const int64_t splits =
+      std::min(features.gpu.multiprocessors / (tasks * cluster), positions / least_positions);
   OPKILN_TRY(reserve_splits(queue.context, problem, tokens, splits));
   const dim3 blocks(problem.splits.count * cluster, groups, tokens);
   OPKILN_TRY(queue.launch({blocks, kDecodeWarps * kWarpSize, sizeof(Shared<Size, Cell>), cluster},

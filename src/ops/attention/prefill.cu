@@ -3,15 +3,14 @@
 #include <algorithm>
 
 #include "ops/attention/head.cuh"
-#include "ops/attention/stage.cuh"
+#include "ops/attention/tile.cuh"
 
 namespace opkiln::ops::attend {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kThreads = kTileWarps * kWarpSize;
 constexpr int kWarpRows = 16;
-constexpr int kBlockRows = kWarpRows * kWarps;
+constexpr int kBlockRows = kWarpRows * kTileWarps;
 
 // A warp takes some heads of one token. It also leaves what stands for rows that no block attends
 // to.
@@ -19,12 +18,11 @@ template <int Size, int Adjacent>
 __global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem, Float16* queries) {
   const AttentionShape& shape = problem.shape;
   const int token = blockIdx.x;
-  const int stride = gridDim.y * kWarps;
-  int column = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
+  const int stride = gridDim.y * kTileWarps;
+  const int first_column = blockIdx.y * kTileWarps + threadIdx.x / kWarpSize;
   await_earlier_kernels();
-  const FoundRun run = problem.find_token(token, false);
-  const int position = run.position + run.offset;
-  const int page = run.tokens > 0 ? problem.page_of(run.slot, position) : 0;
+  const DeviceRuns::Words words = problem.runs.load(0);
+  int column = first_column;
 #pragma unroll 1
   for (; column < shape.heads; column += stride) {
     Head<Size, Adjacent> head(problem, token, Role::kQuery, column);
@@ -33,14 +31,24 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem,
     const int64_t row = problem.row_at(token, column);
     Float16* query = queries + row * shape.size;
     head.each(problem, [&](int d, float x) { query[d] = Float16(x); });
-    if (const Splits& splits = problem.splits; splits.count > 1) {
-      if (lane() < splits.count) splits.softmaxes[row * splits.count + lane()] = {kLowest, 0};
-    } else if (run.tokens == 0) {
-      problem.store<Size / 64>(
-          true, row, [](int i) { return 64 * i + 2 * lane(); }, [](int /*i*/) { return float2{}; });
+    if (const Splits& splits = problem.splits; splits.count > 1 && lane() < splits.count) {
+      splits.softmaxes[row * splits.count + lane()] = {kLowest, 0};
     }
   }
-  if (run.tokens == 0 || problem.only_reads) return;
+
+  const FoundRun run = problem.find_token(token, false, words);
+  if (run.tokens == 0) {
+#pragma unroll 1
+    for (column = first_column; column < shape.heads; column += stride) {
+      problem.store<Size / 64>(
+          true, problem.row_at(token, column), [](int i) { return 64 * i + 2 * lane(); },
+          [](int /*i*/) { return float2{}; });
+    }
+    return;
+  }
+  if (problem.only_reads) return;
+  const int position = run.position + run.offset;
+  const int page = problem.page_of(run.slot, position);
 #pragma unroll 1
   for (column -= shape.heads; column < 2 * shape.key_heads; column += stride) {
     Head<Size, Adjacent> head(problem, token, column % 2 == 0 ? Role::kKey : Role::kValue,
@@ -55,32 +63,8 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const Problem problem,
   }
 }
 
-// The positions that a block takes at once, which lie in one page.
-template <int Size, class Cell>
-struct Tile {
-  static constexpr int kStages = std::min(4, kMaxHeadSize / Size);
-  static constexpr int kPositions = kStages * kKeyBlock;
-  // A warp has no registers for the whole mix of a larger head, so blocks take a slice each.
-  static constexpr int kSlice = Size <= 256 ? Size : 128;
-
-  Stage<Size, Cell> stages[kStages];
-
-  __device__ void start_loading(const Problem& problem, int key_head, int page, int start,
-                                int first, int end) {
-    const int warp = threadIdx.x / kWarpSize;
-    Stage<Size, Cell>& stage = stages[warp % kStages];
-    const BlockSource source(problem, key_head, page, start + warp % kStages * kKeyBlock, first,
-                             end);
-    const auto copy_with = [&](auto copy) {
-      if (warp < kStages) stage.start_keys(problem, source, copy);
-      if (warp >= kWarps - kStages) stage.start_values(problem, source, copy);
-    };
-    problem.has_aligned_caches ? copy_with(AlignedCopy{}) : copy_with(BytewiseCopy{});
-  }
-};
-
 // A warp's sixteen rows. Lane (g, t) has a part of rows g and g + 8, numbered by `e`.
-template <int Size, class Cell>
+template <class Tile>
 class Rows {
  public:
   __device__ Rows(const Problem& problem, const Float16* queries, const FoundRun& run, int key_head,
@@ -98,7 +82,7 @@ class Rows {
       rows_[e] = wanted < rows ? static_cast<int>(at) : kNowhere;
       const Float16* query = queries + at * shape.size + column();
 #pragma unroll
-      for (int i = 0; i < Size / 8; ++i) {
+      for (int i = 0; i < kSize / 8; ++i) {
         queries_[i / 2].words[i % 2 * 2 + e] =
             8 * i < shape.size ? *reinterpret_cast<const uint32_t*>(query + 8 * i) : 0;
       }
@@ -106,17 +90,11 @@ class Rows {
   }
 
   // Unless `is_edge`, every row sees all of the tile.
-  __device__ void add(const Problem& problem, const Tile<Size, Cell>& tile, int first_position,
-                      int first_feature, bool is_edge) {
-    constexpr int kBlocks = Tile<Size, Cell>::kPositions / 8;
+  __device__ void add(const Problem& problem, const Tile& tile, int first_position, int slice,
+                      bool is_edge) {
+    constexpr int kBlocks = Tile::kPositions / 8;
     float scores[kBlocks][4] = {};
-#pragma unroll
-    for (int i = 0; i < Size / 16; ++i) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; block += 2) {
-        add_halves(scores + block, queries_[i], tile.stages[block / 2].key(i));
-      }
-    }
+    tile.add_scores(scores, queries_);
     // Calls body(score, e, its stage, its position there).
     const auto change = [&](const auto& body) {
 #pragma unroll
@@ -155,19 +133,14 @@ class Rows {
       totals_[e] += weight;
       return tile.stages[stage].scaled_weight(problem, position, weight);
     });
+    Fragment weights[Tile::kStages];
 #pragma unroll
-    for (int block = 0; block < kBlocks; block += 2) {
-      const Fragment weights = round_fragment<__half>(scores + block);
-#pragma unroll
-      for (int i = 0; i < kSlice / 16; ++i) {
-        add_halves(
-            mixes_ + 2 * i, weights,
-            tile.stages[block / 2].value(problem, first_feature / kSlice * (kSlice / 16) + i));
-      }
-    }
+    for (int i = 0; i < Tile::kStages; ++i) weights[i] = round_fragment<__half>(scores + 2 * i);
+    tile.add_values(problem, mixes_, weights, slice);
   }
 
-  __device__ void store(const Problem& problem, int split, int first_feature) const {
+  __device__ void store(const Problem& problem, int split, int slice) const {
+    const int first_feature = slice * kSlice;
     const Splits& splits = problem.splits;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
@@ -183,7 +156,7 @@ class Rows {
       const float factor = shrink / Block::kValueGain * (is_final ? problem.normalizer(total) : 1);
       // Neighbouring features are a block's two columns, or in int8 the same column of two blocks.
       const auto place = [](int i, int neighbour) {
-        return kHasScales<Cell> ? int2{i / 2 * 2 + neighbour, i % 2} : int2{i, neighbour};
+        return Block::kIsScaled ? int2{i / 2 * 2 + neighbour, i % 2} : int2{i, neighbour};
       };
       const auto mix = [&](int2 at) { return mixes_[at.x][2 * e + at.y] * factor; };
       problem.store<kSlice / 8>(
@@ -199,37 +172,29 @@ class Rows {
   }
 
  private:
-  using Block = Stage<Size, Cell>;
-  static constexpr int kSlice = Tile<Size, Cell>::kSlice;
+  using Block = typename Tile::Block;
+  static constexpr int kSize = Tile::kSize;
+  static constexpr int kSlice = Tile::kSlice;
 
-  __device__ static void add_halves(float (*sums)[4], const Fragment& a, const Fragment& both) {
-    mma<__half>(sums[0], a, both.words[0], both.words[2]);
-    mma<__half>(sums[1], a, both.words[1], both.words[3]);
-  }
   __device__ static int column() { return threadIdx.x % 4 * 2; }
 
   int rows_[2];  // Of the result.
   int last_[2];
   float scales_[2];
-  Fragment queries_[Size / 16];
+  Fragment queries_[kSize / 16];
   float mixes_[kSlice / 8][4] = {};
   float peaks_[2] = {kLowest, kLowest};
   float totals_[2] = {};
 };
 
-// The grid is [row block][slice and key head][split]. It has room for any runs and a full cache, so
-// some blocks find nothing to do.
-template <int Size, class Cell>
-__global__ void __launch_bounds__(kThreads, Size <= 128 ? 3 : 1)
-    attend_kernel(const Problem problem, const Float16* queries) {
-  extern __shared__ __align__(128) uint4 shared[];
-  auto* tiles = reinterpret_cast<Tile<Size, Cell>*>(shared);
-  constexpr int kPositions = Tile<Size, Cell>::kPositions;
+template <class Tile>
+__device__ void attend_rows(const Problem& problem, const Float16* queries) {
+  extern __shared__ __align__(1024) uint4 shared[];
+  auto* tiles = reinterpret_cast<Tile*>(shared);
+  constexpr int kPositions = Tile::kPositions;
   const AttentionShape& shape = problem.shape;
   const int key_head = blockIdx.y % shape.key_heads;
-  const int first_feature = Tile<Size, Cell>::kSlice == Size
-                                ? 0
-                                : blockIdx.y / shape.key_heads * Tile<Size, Cell>::kSlice;
+  const int slice = Tile::kSlice == Tile::kSize ? 0 : blockIdx.y / shape.key_heads;
   const int split = blockIdx.z;
 
   await_earlier_kernels();
@@ -254,52 +219,61 @@ __global__ void __launch_bounds__(kThreads, Size <= 128 ? 3 : 1)
   const int end = first / kPositions + count * (split + 1) / used;
   int page = problem.page_of(run.slot, begin * kPositions);
   const int warp_row = first_row + threadIdx.x / kWarpSize * kWarpRows;
-  Rows<Size, Cell> rows(problem, queries, run, key_head, warp_row);
+  Rows<Tile> rows(problem, queries, run, key_head, warp_row);
 #pragma unroll 1
   for (int tile = begin - 1; tile < end; ++tile) {
-    await_copies();
-    __syncthreads();
+    Tile::await_loading();
     const int start = tile * kPositions;
     if (tile + 1 < end) {
       tiles[(tile + 1) & 1].start_loading(problem, key_head, page, start + kPositions, first,
                                           last + 1);
     }
     if (tile + 2 < end) page = problem.page_of(run.slot, start + 2 * kPositions);
-    if (tile < begin || warp_row >= end_row) continue;
-    rows.add(problem, tiles[tile & 1], start, first_feature,
+    if (tile < begin || (!Tile::kIsHopper && warp_row >= end_row)) continue;
+    rows.add(problem, tiles[tile & 1], start, slice,
              start < problem.first_visible(last) || start + kPositions - 1 > earliest);
   }
-  rows.store(problem, split, first_feature);
+  rows.store(problem, split, slice);
 }
 
-template <int Size, class Cell>
+// The grid is [row block][slice and key head][split]. It has room for any runs and a full cache, so
+// some blocks find nothing to do.
+template <class Tile>
+__global__ void __launch_bounds__(kThreads, Tile::kSize <= 128 ? 3 : 1)
+    attend_kernel(const Problem problem, const Float16* queries) {
+#if !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  if constexpr (!Tile::kIsHopper)
+#endif
+    attend_rows<Tile>(problem, queries);
+}
+
+template <class Tile>
 Status prefill_heads(const Queue& queue, Problem problem) {
+  constexpr int kSize = Tile::kSize;
   const AttentionShape& shape = problem.shape;
   const auto tokens = static_cast<int>(shape.tokens);
   const int runs = std::clamp(problem.runs.size(), 1, tokens);
   const int64_t row_blocks = ceil_div(shape.rows(), kBlockRows);
   const int64_t most_row_blocks = row_blocks + runs - 1;
-  const int64_t slices = shape.key_heads * ceil_div(shape.size, Tile<Size, Cell>::kSlice);
-  // Full blocks of rows make large partial results, so they split only until all have work.
-  const bool is_light = shape.rows() <= kWarpRows * runs && Size <= 256;
-  const int blocks_wanted = queue.features.gpu.multiprocessors * (is_light ? 2 : 1);
+  const int64_t slices = shape.key_heads * ceil_div(shape.size, Tile::kSlice);
+  const int blocks_wanted = queue.features.gpu.multiprocessors * (kSize <= 256 ? 2 : 1);
   const int64_t busy = (problem.parts_lone_tokens ? row_blocks : most_row_blocks) * slices;
-  const int64_t most_tiles = ceil_div(std::min<int64_t>(problem.context, shape.window + tokens),
-                                      Tile<Size, Cell>::kPositions);
+  const int64_t most_tiles =
+      ceil_div(std::min<int64_t>(problem.context, shape.window + tokens), Tile::kPositions);
   OPKILN_TRY(
       reserve_splits(queue.context, problem, tokens, std::min(blocks_wanted / busy, most_tiles)));
   Float16* queries = nullptr;
   OPKILN_TRY(queue.context.scratch(queries, shape.tokens * shape.heads * shape.size));
 
-  constexpr int kAdjacent = kMostAdjacent<Size>;
-  auto* rotate = problem.pairs % kAdjacent == 0 ? rotate_kernel<Size, kAdjacent>
+  constexpr int kAdjacent = kMostAdjacent<kSize>;
+  auto* rotate = problem.pairs % kAdjacent == 0 ? rotate_kernel<kSize, kAdjacent>
                                                 : rotate_kernel<kMaxHeadSize, 1>;
-  const int64_t blocks_a_token = std::min(ceil_div(shape.heads + 2 * shape.key_heads, kWarps),
+  const int64_t blocks_a_token = std::min(ceil_div(shape.heads + 2 * shape.key_heads, kTileWarps),
                                           ceil_div(8 * queue.features.gpu.multiprocessors, tokens));
   OPKILN_TRY(queue.launch({dim3(tokens, blocks_a_token), kThreads}, rotate, problem, queries));
   const dim3 blocks(most_row_blocks, slices, problem.splits.count);
-  OPKILN_TRY(queue.launch({blocks, kThreads, 2 * sizeof(Tile<Size, Cell>)},
-                          attend_kernel<Size, Cell>, problem, queries));
+  OPKILN_TRY(
+      queue.launch({blocks, kThreads, 2 * sizeof(Tile)}, attend_kernel<Tile>, problem, queries));
   return merge(queue, problem, tokens, false);
 }
 
@@ -307,7 +281,11 @@ Status prefill_heads(const Queue& queue, Problem problem) {
 
 Status prefill(const Queue& queue, const Problem& problem) {
   return visit_cache(problem, [&](auto size, auto cell) {
-    return prefill_heads<size, decltype(cell)>(queue, problem);
+    using Cell = decltype(cell);
+    if constexpr (!kHasScales<Cell>) {
+      if (queue.features.hopper) return prefill_heads<Tile<size, Cell, true>>(queue, problem);
+    }
+    return prefill_heads<Tile<size, Cell, false>>(queue, problem);
   });
 }
 

@@ -57,10 +57,12 @@ __device__ inline Fragment transposed_fragment(const void* row) {
 // e + 2. Row 8e + j of them is position_of(e, j) and feature_of(i, e, j). Heads of up to Size
 // features are padded, with nothing that isn't finite.
 //
-// Chunks of 16 bytes are swizzled within their lines, since copies to padded rows are slow.
+// Chunks of 16 bytes are swizzled within their lines, as wgmma reads them. Copies to padded rows
+// are slow.
 template <int Size, class Cell>
 class Stage {
  public:
+  static constexpr bool kIsScaled = false;
   static constexpr float kValueGain = 1;
 
   template <class Copy = AlignedCopy>
@@ -85,7 +87,7 @@ class Stage {
     for (int done = 0; done < kKeyBlock; done += kRows) {
 #pragma unroll
       for (int line = 0; line < Size / 64; ++line) {
-        copy(values_[done + row][line][(lane() % 8) ^ (done % 8 + row)],
+        copy(values_[line][done + row][(lane() % 8) ^ (done % 8 + row)],
              first + done * size + 64 * line,
              (seen >> done & 1) != 0 && 64 * line + lane() % 8 * 8 < size);
       }
@@ -98,7 +100,7 @@ class Stage {
   }
   __device__ Fragment value(const Problem& /*problem*/, unsigned i) const {
     const int chunk = i % 4 * 2 + lane() / 8 % 2;
-    return transposed_fragment(&values_[lane() / 16 * 8 + lane() % 8][i / 4][chunk ^ (lane() % 8)]);
+    return transposed_fragment(&values_[i / 4][lane() / 16 * 8 + lane() % 8][chunk ^ (lane() % 8)]);
   }
   __device__ static int position_of(int e, int j) { return 8 * e + j; }
   __device__ static int feature_of(int i, int e, int j) { return 16 * i + 8 * e + j; }
@@ -110,15 +112,34 @@ class Stage {
     return weight;
   }
 
+  // For wgmma, if the stage starts at a multiple of 1024: sixteen features of the keys of this
+  // stage and those after it, and the values from a multiple of 64 features on.
+  __device__ uint64_t describe_keys(int i) const {
+    constexpr uint64_t kSwizzle32 = 3;
+    return describe(keys_, kSwizzle32, sizeof(Stage), sizeof(keys_[0]) / 2) + i * kWarpSize;
+  }
+  __device__ uint64_t describe_values(unsigned feature) const {
+    constexpr uint64_t kSwizzle128 = 1;
+    return describe(values_[feature / 64], kSwizzle128, sizeof(values_[0]), sizeof(values_[0]) / 2);
+  }
+
  private:
+  // The strides are to the rest of a row, past the swizzle's width, and to the next eight rows.
+  __device__ static uint64_t describe(const void* rows, uint64_t swizzle, uint64_t along,
+                                      uint64_t down) {
+    return swizzle << 62 | down / 16 << 32 | along / 16 << 16 |
+           (shared_address(rows) & 0x3ffffU) / 16;
+  }
+
   uint4 keys_[Size / 16][kWarpSize];
-  uint4 values_[kKeyBlock][Size / 64][8];
+  uint4 values_[Size / 64][kKeyBlock][8];
 };
 
 // The codes go to the tensor cores as they are, and the scales into scores and weights.
 template <int Size>
 class Stage<Size, int8_t> {
  public:
+  static constexpr bool kIsScaled = true;
   // With it, a weight times a scale has about the range of the values, which float16 holds.
   static constexpr float kValueGain = 64;
 
