@@ -149,7 +149,7 @@ def parse_options() -> argparse.Namespace:
     add("--model", choices=SHAPES, default="Llama-3.1-8B")
     add("--group-size", type=int, choices=[32, 64, 128, 256], default=128)
     add("--prompts", nargs="+", type=int, default=[512, 4096], help="lengths")
-    add("--new-tokens", type=int, default=128)
+    add("--new-tokens", type=int, default=64)
     add("--batches", nargs="*", type=int, default=[8, 32, 64], help="with the first length")
     add("--cache-dtype", choices=["float16", "int8"], default="float16")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))

@@ -1,14 +1,17 @@
 """Continuous batching on a GPU, where a batch may change how logits are rounded."""
 
+import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from expert_support import MIXTURES, clearly_routed_tokens, tiny_mixture
 from model_support import FAMILIES, RECURRENT, logits_after, tiny_model, with_twin
 from torch.profiler import ProfilerActivity, profile
 
 import opkiln
+from opkiln._graph.replay import CudaGraphs
 from opkiln._models.build import build_decoder
 from opkiln._models.caches import Pool
 from opkiln._text.language_model import parts_of
@@ -88,20 +91,34 @@ def test_threads_with_streams_of_their_own_share_a_model():
         assert_likeliest(twin, threads.map(answer, prompts_of(*range(100, 400, 25))), 40)
 
 
+@contextlib.contextmanager
+def memory_left(nbytes):
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + nbytes
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_capture_finds_memory_that_the_allocator_has_cached():
+    count = torch.zeros((), device="cuda")
+    run = CudaGraphs(count.device).replaying(lambda: [count.add_(1).repeat(15_000_000)[:1].clone()])
+    with memory_left(100e6):
+        assert run()[0].item() == 1
+        assert [run()[0].item() for _ in range(2)] == [2, 3]
+
+
 def test_answers_wait_when_the_gpu_is_full():
     heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
     model, twin = on_gpu(changes=heads)  # A page takes 4 MB.
-    scheduler, total = parts_of(model)[1], torch.cuda.mem_get_info()[1]
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + parts_of(model)[0].decoder.state._headroom + 90e6
-    torch.cuda.set_per_process_memory_fraction(allowed / total)
-    try:
+    opened, scheduler = parts_of(model)
+    with memory_left(opened.decoder.state._headroom + 90e6):
         answers = model.generate_batch(prompts_of(*[120] * 12), 12, ignore_stop=True)
         with pytest.raises(torch.OutOfMemoryError, match="out of memory for more than"):
             model.generate(prompts_of(2040)[0], 1)
         answers.append(model.generate([5], 12, ignore_stop=True))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert (scheduler.preemptions > 0, scheduler.pool.used_tokens) == (True, 0)
     assert_likeliest(twin, answers, 12)
 
@@ -112,3 +129,18 @@ def test_each_family_answers_a_batch(family):
     prompts = prompts_of(1, 300, 120, *range(2, 12))
     prompts.append(prompts[1][:200] + prompts[2])
     assert_likeliest(twin, model.generate_batch(prompts, 14, ignore_stop=True), 14)
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_each_mixture_decodes_a_padded_batch(kind):
+    model, twin = with_twin(tiny_mixture(kind))
+    pool, texts = (
+        Pool(build_decoder(model.cuda())),
+        [clearly_routed_tokens(twin, 9) for _ in range(3)],
+    )
+    expected = twin(torch.stack(texts)).logits
+    sequences = [pool.open(text[:5].tolist()) for text in texts]
+    for length in range(5, 10):
+        pairs = zip(sequences, texts, strict=True)
+        found = pool.step([pool.feed(it, text[:length].tolist()) for it, text in pairs])
+        assert relative_error(found, expected[:, length - 1]) < 3e-3

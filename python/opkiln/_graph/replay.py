@@ -28,7 +28,12 @@ class CudaGraphs:
                 results, has_run = run(), True
                 return results
             if graph is None:
-                graph, results = self._capture(run)
+                try:
+                    graph, results = self._capture(run)
+                except RuntimeError:
+                    # Within a capture, the allocator can't free its cache to make room.
+                    torch.cuda.empty_cache()
+                    graph, results = self._capture(run)
             graph.replay()
             return results
 

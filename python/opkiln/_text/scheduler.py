@@ -55,6 +55,7 @@ class Scheduler:
         self._is_full = False  # Until a job leaves.
         self._picking: _Picking | None = None
         self._last_accepted = 0.0
+        self._turn = 0  # Unlike steps, it also counts those that only accept tokens.
 
     @contextlib.contextmanager
     def serving(self, jobs: Collection[Job]) -> Iterator[None]:
@@ -92,9 +93,9 @@ class Scheduler:
 
     def advance(self) -> bool:
         """Waits for one step. False if there is no job."""
-        steps = self.steps
-        self.wait(lambda: self.steps > steps or not (self._running or self._waiting or self._inbox))
-        return self.steps > steps
+        turn = self._turn
+        self.wait(lambda: self._turn > turn or not (self._running or self._waiting or self._inbox))
+        return self._turn > turn
 
     def counts(self) -> tuple[int, int]:
         """Of the jobs that are in the batch, and of those that wait."""
@@ -162,7 +163,7 @@ class Scheduler:
             for job in reversed(list(self._running)):
                 (self._remove if job.is_done else self._put_back)(job)
             raise
-        self.steps += 1
+        self._turn += 1
 
     def _compute(self, plan: _Plan, start: float) -> None:
         if not plan:
@@ -171,6 +172,7 @@ class Scheduler:
         feeds, ahead = [feed for _, feed in plan], {job for job, feed in plan if feed.is_ahead}
         choices = self._picking.choices.on_device if self._picking and ahead else None
         logits = self.pool.step(feeds, choices, not any(job.reads_logits for job, _ in plan))
+        self.steps += 1
         self._accept_tokens(ahead)
         self._hand_out(plan, logits, start)
         if not self.pool.runs_ahead:
