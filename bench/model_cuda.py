@@ -7,6 +7,7 @@ figure is the median round. A batch is timed as `opkiln bench model --batch` tim
 
 import argparse
 import collections
+import gc
 import itertools
 import statistics
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import opkiln
 from opkiln._base.shapes import SHAPES
@@ -152,9 +154,16 @@ def parse_options() -> argparse.Namespace:
     add("--new-tokens", type=int, default=64)
     add("--batches", nargs="*", type=int, default=[8, 32, 64], help="with the first length")
     add("--cache-dtype", choices=["float16", "int8"], default="float16")
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--peers", nargs="*", choices=PEERS, help="by default all, or none for a mixture")
+    add("--transformers", action="store_true", help="then time its own model, all in bfloat16")
     add("--profile", action="store_true", help="also give a decode step's time by kernel")
-    return parser.parse_args()
+    options = parser.parse_args()
+    is_mixture = "num_experts_per_tok" in SHAPES[options.model]
+    if is_mixture and options.peers:
+        parser.error("--peers: their layers can't stand in for experts")
+    if options.peers is None:
+        options.peers = [] if is_mixture else list(PEERS)
+    return options
 
 
 def measure(options: argparse.Namespace, model: Any, own: opkiln.LanguageModel) -> None:
@@ -176,6 +185,21 @@ def measure(options: argparse.Namespace, model: Any, own: opkiln.LanguageModel) 
         print_profile(own, batch, first)
 
 
+def measure_transformers(options: argparse.Namespace) -> None:
+    """Its defaults, on new random weights. Those may need the memory of the 4-bit model."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(named_config(options.model), dtype=torch.bfloat16)
+    generate, length = transformers_engine(model.eval()), options.prompts[0]
+    # Its steps are all alike, and slow.
+    count = min(options.new_tokens, 32)
+    rounds = [generate(random_prompts(1, length)[0], count) for _ in range(ROUNDS)]
+    print_row("transformers, bf16", 1, length, rounds)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     measure(given := parse_options(), *open_models(given))
+    if given.transformers:
+        measure_transformers(given)

@@ -68,6 +68,20 @@ def test_float_experts_run_their_own_forward_and_say_why():
     assert worst_error(decoder, twin, prompt=20, steps=4) < 1e-4
 
 
+@needs_cuda
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "gpt_oss"])
+def test_a_batch_on_cuda_takes_the_tokens_that_transformers_ranks_first(kind):
+    """Nine sequences are padded to a step of sixteen, which is grouped by expert."""
+    model, twin = with_twin(tiny_mixture(kind))
+    language_model = opkiln.LanguageModel(model, device="cuda", context=128, max_sequences=9)
+    prompts = [torch.randint(3, 203, (length,)).tolist() for length in range(5, 50, 5)]
+    agree = []
+    for done in language_model.generate_batch(prompts, max_new_tokens=8, ignore_stop=True):
+        best = twin(torch.tensor([done.prompt + done.tokens[:-1]])).logits[0, -8:].argmax(1)
+        agree.append(best == torch.tensor(done.tokens))
+    assert torch.cat(agree).float().mean() > 0.8  # bfloat16 tips the near ties.
+
+
 def test_a_batch_gives_each_prompt_its_own_answer():
     language_model = opkiln.LanguageModel(tiny_mixture("gpt_oss"), activations="int8_per_token")
     prompts = [torch.randint(203, (length,)).tolist() for length in (50, 3, 17)]
