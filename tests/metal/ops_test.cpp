@@ -151,6 +151,17 @@ TEST(Metal, RotaryAnglesMatchTheReference) {
       1e-6);
 }
 
+TEST(Metal, TakenRunsMatchTheReference) {
+  for (const Tensor& position : {Tensor::full(DType::kInt64, {1}, 9),
+                                 Tensor::of(DType::kInt64, {3, 3}, {2, 7, 1, 5, 0, 0, 0, 30, 3})}) {
+    expect_metal_matches_reference("opkiln::_take_runs",
+                                   {{"tokens", Tensor::of(DType::kInt64, {4}, {5, 6, 7, 8})},
+                                    {"position", position},
+                                    {"rows", Tensor::of(DType::kInt64, {3}, {0, 1, 3})}},
+                                   0);
+  }
+}
+
 TEST(Metal, APositionPastTheCacheGivesZerosAndLeavesIt) {
   for (const double position : {15.0, -1.0, 0x1p62}) {
     const Result result = run_on_metal(

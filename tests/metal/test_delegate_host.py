@@ -30,7 +30,7 @@ def counting(program, *inputs):
 
 
 @pytest.mark.parametrize(
-    ("family", "waits"), [("llama2", 1), ("gemma3", 1), ("mixtral", 1), ("qwen3_5", 1), ("lfm2", 2)]
+    ("family", "waits"), [("llama2", 1), ("gemma4", 1), ("mixtral", 1), ("qwen3_5", 1), ("lfm2", 2)]
 )
 def test_a_language_model_matches_transformers_and_waits_once_a_step(family, waits, tmp_path):
     rules = {"layers.1.self_attn.v_proj": None}

@@ -53,7 +53,7 @@ def test_the_ops_that_the_docs_promise_have_a_kernel():
         *("deform_conv2d", "_deform_conv2d_backward", "_deform_conv2d_weight_backward"),
         *("ms_deform_attn", "_ms_deform_attn_backward", "multi_scale_roi_align"),
         *("_attention", "_rotary_angles", "_rms_norm", "_swiglu"),
-        *("_add", "_concatenate", "_scale", "_take_rows"),
+        *("_add", "_concatenate", "_scale", "_take_rows", "_take_columns", "_take_runs"),
         *("_sdpa", "_layer_norm", "_linear_activation"),
         *("_causal_conv", "_gated_delta", "_split_gates", "_sigmoid_gate", "_soft_cap"),
     }
