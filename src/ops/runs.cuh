@@ -10,7 +10,7 @@
 
 namespace opkiln::ops {
 
-// Its slot and position are not negative, and its tokens are among the step's.
+// Its tokens are among the step's. Unless find_any() gave it slot -1, its position is not negative.
 struct FoundRun {
   int slot = 0;
   int position = 0;
@@ -60,7 +60,34 @@ class DeviceRuns {
   // The same, for a caller that has started load(0) earlier.
   template <class Units>
   __device__ FoundRun find(int unit, const Units& units_of, Words words) const {
-    if (size_ == 1) return checked(read(words), 0, unit, units_of);
+    const FoundRun run = find_any(unit, INT32_MAX, units_of, words);
+    return run.slot >= 0 ? run : FoundRun{};
+  }
+
+  // The same, for a kernel that writes zeros where there is no good run. A bad one has slot -1 and
+  // is cut off at the step's end, and one more like it has the tokens that are left over.
+  template <class Units>
+  __device__ FoundRun find_any(int unit, int64_t slots, const Units& units_of) const {
+    return find_any(unit, slots, units_of, load(0));
+  }
+
+  template <class Units>
+  __device__ FoundRun find_any(int unit, int64_t slots, const Units& units_of, Words words) const {
+    const auto checked = [&](const FoundRun& run, int first_token, int offset) {
+      const int room = tokens_ - first_token;
+      if (room <= 0 || offset >= units_of(run.tokens)) return FoundRun{};
+      const bool is_good = run.slot < slots && run.position >= 0 && run.tokens <= room;
+      return FoundRun{is_good ? run.slot : -1, run.position, min(run.tokens, room), first_token,
+                      offset};
+    };
+    const auto left_over = [&](int2 before) {
+      return checked({-1, 0, tokens_ - before.x}, before.x, unit - before.y);
+    };
+    if (size_ == 1) {
+      const FoundRun run = read(words);
+      const int units = units_of(run.tokens);
+      return unit < units ? checked(run, 0, unit) : left_over({run.tokens, units});
+    }
     const int lane = threadIdx.x % cuda::kWarpSize;
     int2 before = {};  // Tokens and units.
 #pragma unroll 1
@@ -80,9 +107,9 @@ class DeviceRuns {
       before = {before.x + take(end.x), before.y + take(end.y)};
       if (later == 0) continue;
       const FoundRun run = {take(own.slot), take(own.position), take(own.tokens)};
-      return checked(run, before.x - run.tokens, unit - before.y + units_of(run.tokens), units_of);
+      return checked(run, before.x - run.tokens, unit - before.y + units_of(run.tokens));
     }
-    return {};
+    return left_over(before);
   }
 
  private:
@@ -95,14 +122,6 @@ class DeviceRuns {
     const int64_t tokens = is_listed_ ? third : tokens_;
     return {narrow(slot), narrow(position),
             tokens > tokens_ ? tokens_ + 1 : static_cast<int>(max(tokens, int64_t{0}))};
-  }
-
-  template <class Units>
-  __device__ FoundRun checked(const FoundRun& run, int first_token, int offset,
-                              const Units& units_of) const {
-    const bool is_good = run.slot >= 0 && run.position >= 0 &&
-                         first_token + run.tokens <= tokens_ && offset < units_of(run.tokens);
-    return is_good ? FoundRun{run.slot, run.position, run.tokens, first_token, offset} : FoundRun{};
   }
 
   const int64_t* numbers_;

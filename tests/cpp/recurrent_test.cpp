@@ -39,7 +39,7 @@ TEST(CausalConv, MatchesTheReference) {
     const int64_t channels = seed % 8 < 2 ? 523 : between(random, 1, 70);
     Tensor history = floats({kSlots, taps - 1, channels}, -1, 1, random);
     const Step step = any_step(random, history, 66);
-    const int64_t columns = channels * (is_gated ? 3 : 1);
+    const int64_t columns = channels * (is_gated ? 3 : 1) + seed % 3;
     Arguments arguments = {
         {"x", Tensor::uniform(any_float(random), {step.tokens, columns}, -1, 1, random)},
         {"position", step.position},
@@ -67,8 +67,10 @@ TEST(GatedDelta, MatchesTheReference) {
     };
     const Arguments arguments = {
         {"qkv", input(2 * key_heads * keys + heads * values)},
-        {"gate", input(heads * values)},
-        {"beta_and_dt", input(2 * heads)},
+        {"gate", input(heads * values + seed % 5)},
+        {"gate_start", int64_t{seed % 5 / 2}},
+        {"beta_and_dt", input(2 * heads + seed % 4)},
+        {"beta_start", int64_t{seed % 4 / 2}},
         {"position", step.position},
         {"state", state},
         {"key_heads", key_heads},

@@ -33,27 +33,18 @@ def position_and_state(step, *shape):
 
 def convolution(step, dtype, form="silu", taps=4, channels=520):
     position, history, tokens = position_and_state(step, taps - 1, channels)
-    x = torch.randn(tokens, channels * (3 if form == "gated" else 1)).to(dtype)
+    x = torch.randn(tokens, channels * (3 if form == "gated" else 1) + 4 * (taps % 2)).to(dtype)
     bias = torch.randn(channels) if taps % 2 == 0 else None
     return [x, position, history, torch.randn(taps, channels), bias, form]
 
 
-def delta(step, dtype, key_heads=2, heads=4, keys=32, values=80):
+def delta(step, dtype, key_heads=1, heads=2, keys=128, values=128):
     position, state, tokens = position_and_state(step, heads, keys, values)
-    widths = (2 * key_heads * keys + heads * values, heads * values, 2 * heads)
+    widths = (2 * key_heads * keys + heads * values, heads * values + 16, 2 * heads + 3)
     # With an offset the keys overlap, as they do after a SiLU.
     inputs = [(torch.randn(tokens, width) + 0.5).to(dtype) for width in widths]
-    rates = torch.logspace(-3, 2, heads)
-    return [
-        *inputs,
-        position,
-        state,
-        key_heads,
-        rates,
-        torch.randn(heads),
-        torch.randn(values),
-        1e-6,
-    ]
+    vectors = (torch.logspace(-3, 2, heads), torch.randn(heads), torch.randn(values))
+    return [*inputs, position, state, key_heads, *vectors, 1e-6, 8, 2]
 
 
 def assert_same_step(op, arguments, state_at, limit, shift=0):
@@ -81,7 +72,7 @@ def test_causal_conv(form, step, dtype):
 @each_step
 @pytest.mark.parametrize(
     ("sizes", "shift"),
-    [((2, 4, 128, 128), 0), ((3, 3, 16, 80), 0), ((1, 2, 48, 16), 1), ((1, 2, 256, 144), 0)],
+    [((2, 4, 128, 128), 0), ((1, 1, 128, 128), 1), ((3, 3, 16, 80), 0), ((1, 1, 256, 144), 0)],
 )
 def test_gated_delta(sizes, shift, step, dtype):
     arguments = delta(STEPS[step], dtype, *sizes)
@@ -90,7 +81,7 @@ def test_gated_delta(sizes, shift, step, dtype):
 
 @each_dtype
 def test_gated_delta_of_one_token_repeated_for_long(dtype):
-    arguments = delta((0, 2000), dtype, 1, 4, 128, 128)
+    arguments = delta((0, 2000), dtype)
     arguments[0][:, :256] = arguments[0][0, :256].clone()
     assert_same_step(ops._gated_delta, arguments, 4, 2 * delta_limit(dtype))
 

@@ -64,6 +64,11 @@ class Projections:
             return parts[0]
         return lambda x: functools.reduce(concatenate, [part(x) for part in parts])
 
+    def joined(self, *layers: nn.Module) -> Projection | None:
+        """The same, if that is a single product."""
+        can = all(itertools.starmap(_can_join, itertools.pairwise(layers)))
+        return self.linear(_join(layers)) if can else None
+
     def _adapted(self, layers: Sequence[Any]) -> Projection:
         """The layers' own products, plus two small ones for all their updates."""
         adapted = [layer for layer in layers if isinstance(layer, AdaptedLinear)]

@@ -210,6 +210,7 @@ _RECURRENCES = [
     for first, tokens in ((9, 1), (0, 37), (5, 70))
 ]
 _GATED_DELTA = {"key_heads": 2, "H": 4, "K": 32, "V": 48, "eps": 1e-6, "decay_rates": torch.rand}
+_GATED_DELTA |= {"GW": 200, "gate_start": 8, "BW": 11, "beta_start": 2}
 
 CASES: dict[str, list[Case]] = {
     "linear": [

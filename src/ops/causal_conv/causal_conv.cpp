@@ -14,8 +14,8 @@ Status check_causal_conv(const CausalConvArgs& args, Context& /*context*/) {
   const int64_t columns = args.weight.size(1) * (args.form == ConvForm::kGated ? 3 : 1);
   OPKILN_REQUIRE(taps >= 2 && taps <= kMaxTaps, "weight must have 2 to %d rows, got %" PRId64,
                  kMaxTaps, taps);
-  OPKILN_REQUIRE(args.x.size(1) == columns, "x must have %" PRId64 " columns, got %" PRId64,
-                 columns, args.x.size(1));
+  OPKILN_REQUIRE(args.x.size(1) >= columns,
+                 "x must have at least %" PRId64 " columns, got %" PRId64, columns, args.x.size(1));
   return check_runs(args.position, args.x.size(0), args.history.size(0));
 }
 
@@ -61,7 +61,8 @@ Status causal_conv_reference(const CausalConvArgs& args, Context& context) {
 OPKILN_OP(_causal_conv, CausalConvArgs) {
   using Args = CausalConvArgs;
   op.doc("A depthwise convolution over each sequence's last few tokens, which it remembers.");
-  op.input(&Args::x, "x", "[T, W]", kFloats, "C columns, or if it is gated, B, C and x: 3 C.");
+  op.input(&Args::x, "x", "[T, W]", kFloats,
+           "Its first C columns, or if it is gated, B, C and x: 3 C.");
   op.input(&Args::position, "position", "[...]", DType::kInt64, kRunsDoc);
   op.mutated(&Args::history, "history", "[S, K - 1, C]", DType::kFloat32,
              "Each slot's latest inputs, the oldest first. A run at position 0 starts from zeros.");

@@ -6,14 +6,13 @@ using namespace opkiln;
 struct Channel {
   Floats x;
   long first;
+  long pitch;
   long width;
   bool is_gated;
   device float* history;  // Just past its end.
   bool is_fresh;
 
-  float part(long token, int index) const {
-    return x[first + (token * (is_gated ? 3 : 1) + index) * width];
-  }
+  float part(long token, int index) const { return x[first + token * pitch + index * width]; }
   float input(long token) const {
     if (token < 0) return is_fresh ? 0.0F : history[token * width];
     return is_gated ? part(token, 0) * part(token, 2) : part(token, 0);
@@ -25,8 +24,9 @@ struct Channel {
 kernel void causal_conv(device const void* x, device const long* runs, device float* history,
                         device const float* weight, device const void* bias, device void* y,
                         constant ulong& dtypes, constant int& listed, constant long& slots,
-                        constant int& taps, constant uint& width, constant uint& is_gated,
-                        constant uint& count, uint index [[thread_position_in_grid]]) {
+                        constant int& taps, constant long& pitch, constant uint& width,
+                        constant uint& is_gated, constant uint& count,
+                        uint index [[thread_position_in_grid]]) {
   if (index >= count) return;
   const DType dtype = dtype_at(dtypes, 0);
   const Floats biases = {bias, dtype_at(dtypes, 1)};
@@ -40,9 +40,13 @@ kernel void causal_conv(device const void* x, device const long* runs, device fl
   const long own = row - run.first_token;
   const long last = taps - 1;
   if (own > 0 && own < last) return;
-  const Channel channel = {
-      {x, dtype},    run.first_token * (is_gated != 0 ? 3 : 1) * width + column, width,
-      is_gated != 0, history + (run.slot + 1) * last * width + column,           run.position == 0};
+  const Channel channel = {{x, dtype},
+                           run.first_token * pitch + column,
+                           pitch,
+                           width,
+                           is_gated != 0,
+                           history + (run.slot + 1) * last * width + column,
+                           run.position == 0};
   for (long token = own; token < (own == 0 ? min(last, run.tokens) : own + 1); ++token) {
     float sum = biases.exists() ? biases[column] : 0.0F;
     for (long tap = 0; tap < taps; ++tap) {

@@ -15,7 +15,7 @@ Status causal_conv(const CausalConvArgs& args, Context& context) {
       context, kShader, "causal_conv", metal::grid_of(count),
       {args.x, args.position, args.history, args.weight, args.bias, args.y,
        metal::dtypes_of(args.x, args.bias), metal::listed_runs(args.position), args.history.size(0),
-       args.weight.size(0), args.y.size(1), args.form == ConvForm::kGated, count});
+       args.weight.size(0), args.x.size(1), args.y.size(1), args.form == ConvForm::kGated, count});
 }
 
 }  // namespace

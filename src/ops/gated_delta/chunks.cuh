@@ -37,85 +37,115 @@ struct ChunkRows {
   int first;
   int count;
   bool has_state;
+  bool starts_run;
 
   __device__ explicit ChunkRows(const Problem& problem) {
-    const PlacedRun run = problem.runs.run_of_piece(blockIdx.x, problem.chunks);
-    const int skipped = (blockIdx.x - run.first_piece) * kChunk;
-    first = run.first_row + skipped;
-    count = run.tokens == 0 ? 0 : min(run.tokens - skipped, kChunk);
+    const FoundRun run = problem.run_of_chunk(blockIdx.x);
+    first = run.first_token + run.offset * kChunk;
+    count = max(min(run.tokens - run.offset * kChunk, kChunk), 0);
     has_state = count > 0 && run.slot >= 0;
+    starts_run = run.offset == 0;
   }
 };
 
-// Sixteen lanes share a vector of up to kUsualSize features, and a block takes eight at a time.
-inline constexpr int kVectorLanes = kUsualSize / kEight;
-inline constexpr int kVectorsAtOnce = kThreads / kVectorLanes;
-
+// What the first kernel leaves for the scan.
 template <class T>
-__device__ float squared_length(const Vector<T, kEight>& values) {
-  float sum = 0;
+struct Prepared {
+  Chunk<T>* chunks;   // [chunk][head]
+  int* first_chunks;  // Each run's, at its first token.
+};
+
+// Sixteen lanes share a vector, and a block takes a chunk's in four rounds.
+inline constexpr int kVectorLanes = kUsualSize / kEight;
+inline constexpr int kRounds = kChunk * kVectorLanes / kThreads;
+
+__device__ inline int own_feature() { return threadIdx.x % kVectorLanes * kEight; }
+__device__ inline int own_token(int round) {
+  return (round * kThreads + threadIdx.x) / kVectorLanes;
+}
+
+// This thread's eight features in each round. Past the chunk's end, the last token's.
+template <class T>
+__device__ void load_vectors(uint4 (&words)[kRounds], const T* first, int64_t pitch,
+                             const ChunkRows& rows) {
 #pragma unroll
-  for (int i = 0; i < kEight; ++i) sum = fmaf(values[i], values[i], sum);
-  return warp_sum<kVectorLanes>(sum);
+  for (int round = 0; round < kRounds; ++round) {
+    const int row = rows.first + min(own_token(round), rows.count - 1);
+    words[round] = *reinterpret_cast<const uint4*>(first + row * pitch + own_feature());
+  }
 }
 
 template <class T>
+struct Widened {
+  float2 pairs[4];
+
+  __device__ explicit Widened(const uint4& words) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = widen_pair<T>(word_of(words, i));
+  }
+
+  // Of the whole vector.
+  __device__ float squared_length() const {
+    float sum = 0;
+#pragma unroll
+    for (const float2 pair : pairs) sum = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, sum));
+    return warp_sum<kVectorLanes>(sum);
+  }
+
+  __device__ uint4 times(float factor) const {
+    const auto word = [&](int i) {
+      return round_pair<T>({pairs[i].x * factor, pairs[i].y * factor});
+    };
+    return {word(0), word(1), word(2), word(3)};
+  }
+};
+
+template <class T>
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(const Problem problem, Chunk<T>* chunks) {
-  using Values = Vector<T, kEight>;
+    prepare_kernel(const Problem problem, const Prepared<T> prepared) {
   // Less would still be zero in effect, and would cost the sums of logarithms their precision.
   constexpr float kLeastLogDecay = -30;
   __shared__ alignas(16) T vectors[2 * kChunk][kUsualSize + kEight];  // Keys, then queries.
   __shared__ alignas(16) float system[kChunk][kChunk + 4];            // Transposed.
-  __shared__ float log_decays[kChunk];                                // Of G.
+  __shared__ float log_decays[kChunk];                                // Of G, to base 2.
   __shared__ float betas[kChunk];
-  const int head = blockIdx.y;
+  const HeadView<T, kUsualSize> head(problem, blockIdx.y);
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   await_earlier_kernels();
   const ChunkRows rows(problem);
   if (!rows.has_state) return;
-  Chunk<T>& chunk = chunks[int64_t{blockIdx.x} * problem.heads + head];
+  Chunk<T>& chunk = prepared.chunks[int64_t{blockIdx.x} * head.heads + head.index];
 
-  constexpr int kRounds = 2 * kChunk / kVectorsAtOnce;
-  const int feature = threadIdx.x % kVectorLanes * kEight;
-  const auto token_of = [](int round) {
-    return round % (kRounds / 2) * kVectorsAtOnce + threadIdx.x / kVectorLanes;
-  };
-  Values loaded[kRounds] = {};
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    if (token_of(round) >= rows.count || feature >= problem.key_size) continue;
-    const int row = rows.first + token_of(round);
-    const int64_t at =
-        round < kRounds / 2 ? problem.key_at(row, head) : problem.query_at(row, head);
-    loaded[round] =
-        *reinterpret_cast<const Values*>(static_cast<const T*>(problem.qkv) + at + feature);
+  if (rows.starts_run && head.index == 0 && threadIdx.x == 0) {
+    prepared.first_chunks[rows.first] = blockIdx.x;
   }
+  uint4 loaded[2][kRounds];
+  load_vectors(loaded[0], head.key, head.qkv_pitch, rows);
+  load_vectors(loaded[1], head.query, head.qkv_pitch, rows);
   if (warp == 0) {
-    const auto steps = problem.load_steps<T>(rows.first + min(lane, rows.count - 1), head);
-    float sum = -problem.decay_rates[head] * softplus(float{steps[1]} + problem.dt_bias[head]);
+    const float2 steps = head.load_steps(rows.first + min(lane, rows.count - 1));
+    float sum = -problem.decay_rates[head.index] * softplus(steps.y + problem.dt_bias[head.index]);
     sum = lane >= rows.count ? 0 : (sum < kLeastLogDecay ? kLeastLogDecay : sum);
 #pragma unroll
     for (int distance = 1; distance < kChunk; distance *= 2) {
       const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
       if (lane >= distance) sum += earlier;
     }
-    log_decays[lane] = sum;
-    betas[lane] = lane < rows.count ? sigmoid(steps[0]) : 0;
+    log_decays[lane] = sum * kLog2E;
+    betas[lane] = lane < rows.count ? sigmoid(steps.x) : 0;
     chunk.decays_before[lane] = expf(sum);
     chunk.decays_after[lane] = expf(__shfl_sync(kAllLanes, sum, kChunk - 1) - sum);
   }
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    Values& values = loaded[round];
-    const float scale = rsqrtf(squared_length(values) + kLengthEps);
-#pragma unroll
-    for (int i = 0; i < kEight; ++i) values[i] = T(float{values[i]} * scale);
-    const bool is_key = round < kRounds / 2;
-    const int token = token_of(round);
-    reinterpret_cast<Values&>(vectors[is_key ? token : kChunk + token][feature]) = values;
-    reinterpret_cast<Values&>((is_key ? chunk.keys : chunk.queries)[token][feature]) = values;
+  for (int at = 0; at < 2 * kRounds; ++at) {
+    const bool is_key = at < kRounds;
+    const int token = own_token(at % kRounds);
+    const Widened<T> values(loaded[at / kRounds][at % kRounds]);
+    const float scale = rsqrtf(values.squared_length() + kLengthEps);
+    const uint4 unit = values.times(token < rows.count ? scale : 0);
+    reinterpret_cast<uint4&>(vectors[is_key ? token : kChunk + token][own_feature()]) = unit;
+    reinterpret_cast<uint4&>((is_key ? chunk.keys : chunk.queries)[token][own_feature()]) = unit;
   }
   __syncthreads();
 
@@ -131,14 +161,16 @@ __global__ void __launch_bounds__(kThreads)
     const int t = warp % 2 * 16 + at % 2 * 8 + lane / 4;
     const int s = at / 2 * 8 + lane % 4 * 2;
     const auto decayed = [&](int c) {
-      const float dot = dots[at / 2][at % 2 * 2 + c];
-      return s + c <= t ? dot * __expf(log_decays[t] - log_decays[s + c]) : 0;
+      const float dot =
+          dots[at / 2][at % 2 * 2 + c] * power_of_two(log_decays[t] - log_decays[s + c]);
+      return s + c <= t ? dot : 0;
     };
+    const float2 pair = {decayed(0), decayed(1)};
     if (warp < 2) {
-      system[s][t] = betas[t] * decayed(0);
-      system[s + 1][t] = betas[t] * decayed(1);
+      system[s][t] = betas[t] * pair.x;
+      system[s + 1][t] = betas[t] * pair.y;
     } else {
-      reinterpret_cast<uint32_t&>(chunk.overlaps[t][s]) = round_pair<T>({decayed(0), decayed(1)});
+      reinterpret_cast<uint32_t&>(chunk.overlaps[t][s]) = round_pair<T>(pair);
     }
   }
   __syncthreads();
@@ -156,208 +188,33 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The scan's block has a warp for each sixteen columns of S, and as many that only copy.
-inline constexpr int kScanColumns = 16 * kThreads / kWarpSize;
-inline constexpr int kStages = 3;
-
-template <class T>
-struct Stage {
-  Chunk<T> chunk;
-  T values[kChunk][kScanColumns + kEight];
-
-  __device__ void start_loading(const Problem& problem, const Chunk<T>& source,
-                                const T* first_value, int tokens, int columns) {
-    constexpr int kCopies = sizeof(Chunk<T>) / sizeof(uint4);
-    const int thread = threadIdx.x - kThreads;
-#pragma unroll
-    for (int done = 0; done < kCopies; done += kThreads) {
-      if (done + thread >= kCopies) break;
-      copy_async(reinterpret_cast<uint4*>(&chunk) + done + thread,
-                 reinterpret_cast<const uint4*>(&source) + done + thread, true);
-    }
-#pragma unroll
-    for (int done = 0; done < kChunk * kScanColumns / kEight; done += kThreads) {
-      const int token = (done + thread) / (kScanColumns / kEight);
-      const int column = (done + thread) % (kScanColumns / kEight) * kEight;
-      const bool inside = token < tokens && column < columns;
-      copy_async(&values[token][column],
-                 first_value + (inside ? token * problem.qkv_width() + column : 0), inside);
-    }
-  }
-};
-
-// Sixteen columns of S, transposed, as a warp's sums. Everything else is transposed with it, so
-// that each product's result is the next one's operand A, and no warp needs another's.
-template <class T>
-struct StateColumns {
-  float sums[kKeyBlocks][4];
-
-  // Calls body(sum, its place in the stored state).
-  template <class Body>
-  __device__ void for_each(const Problem& problem, const Body& body) {
-    const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-    for (int at = 0; at < 4 * kKeyBlocks; ++at) {
-      const int row = at / 4 * 8 + lane % 4 * 2 + at % 2;
-      if (at / 4 * 8 >= problem.key_size) continue;
-      body(sums[at / 4][at % 4], row * problem.value_size + at / 2 % 2 * 8 + lane / 4);
-    }
-  }
-
-  // Writes O to `y`, whose rows are `pitch` apart.
-  __device__ void advance(const Stage<T>& stage, int column, T* y, int64_t pitch, int tokens) {
-    const Chunk<T>& chunk = stage.chunk;
-    const int lane = threadIdx.x % kWarpSize;
-    const float decay = chunk.decays_before[kChunk - 1];
-    float errors[kTokenBlocks][4] = {};
-    float outputs[kTokenBlocks][4] = {};
-#pragma unroll
-    for (int block = 0; block < kKeyBlocks; block += 2) {
-      const Fragment state = round_fragment<T>(sums + block);
-      add_dot_products<kTokenBlocks>(errors, state, chunk.keys, 8 * block);
-      add_dot_products<kTokenBlocks>(outputs, state, chunk.queries, 8 * block);
-#pragma unroll
-      for (int at = 0; at < 8; ++at) sums[block + at / 4][at % 4] *= decay;
-    }
-    const auto factors_of = [&](const float* decays, int block) {
-      return reinterpret_cast<const float2*>(decays)[4 * block + lane % 4];
-    };
-    const auto scale = [](float(&block)[4], float2 factors) {
-#pragma unroll
-      for (int at = 0; at < 4; ++at) block[at] *= at % 2 == 0 ? factors.x : factors.y;
-    };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4 values = load_transposed(
-          &stage.values[16 * half + lane % 8 + lane / 16 * 8][column + lane / 8 % 2 * 8]);
-#pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        const int block = 2 * half + at / 2;
-        const float2 value = widen_pair<T>(word_of(values, at));
-        const float2 before = factors_of(chunk.decays_before, block);
-        float* pair = errors[block] + at % 2 * 2;
-        pair[0] = fmaf(-before.x, pair[0], value.x);
-        pair[1] = fmaf(-before.y, pair[1], value.y);
-        if (at % 2 == 0) scale(outputs[block], before);
-      }
-    }
-    const auto add_triangle = [](float(*result)[4], const float(*a)[4], const auto* triangle) {
-      add_dot_products<kTokenBlocks>(result, round_fragment<T>(a), triangle, 0);
-      add_dot_products<kTokenBlocks / 2>(result + 2, round_fragment<T>(a + 2), triangle + 16, 16);
-    };
-    float updates[kTokenBlocks][4] = {};
-    add_triangle(updates, errors, chunk.solver);
-    add_triangle(outputs, updates, chunk.overlaps);
-#pragma unroll
-    for (int block = 0; block < kTokenBlocks; ++block) {
-      scale(updates[block], factors_of(chunk.decays_after, block));
-    }
-    add_product<kKeyBlocks>(sums, round_fragment<T>(updates), chunk.keys);
-    add_product<kKeyBlocks>(sums, round_fragment<T>(updates + 2), chunk.keys + 16);
-#pragma unroll
-    for (int at = 0; at < 2 * kTokenBlocks; ++at) {
-      uint32_t pair = round_pair<T>({outputs[at / 2][at % 2 * 2], outputs[at / 2][at % 2 * 2 + 1]});
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-      const int token = at / 2 * 8 + lane / 4;
-      T* target = y + token * pitch + at % 2 * 8 + lane % 4 * 2;
-      if (token < tokens) *reinterpret_cast<uint32_t*>(target) = pair;
-    }
-  }
-};
-
-// The grid is [run][head][columns].
-template <class T>
-__global__ void __launch_bounds__(2 * kThreads)
-    scan_kernel(const Problem problem, const Chunk<T>* chunks) {
-  extern __shared__ uint4 shared[];
-  auto* stages = reinterpret_cast<Stage<T>*>(shared);
-  const int head = blockIdx.y;
-  const int first_column = blockIdx.z * kScanColumns;
-  await_earlier_kernels(/*admits_next=*/false);
-  const PlacedRun run = problem.runs.run(blockIdx.x, problem.chunks);
-  if (run.tokens < problem.chunks.fewest || run.slot < 0) return;
-  const int count = (run.tokens + kChunk - 1) / kChunk;
-  // Both roles meet once for each chunk: it has arrived, and the one before it is done with.
-  const auto meet = [] { asm volatile("bar.sync 1, %0;" ::"n"(2 * kThreads) : "memory"); };
-
-  if (threadIdx.x >= kThreads) {
-#pragma unroll 1
-    for (int next = 0; next < count + kStages - 1; ++next) {
-      if (next >= kStages - 1) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-        meet();
-      }
-      if (next < count) {
-        const int64_t value_at =
-            problem.value_at(run.first_row + next * kChunk, head) + first_column;
-        stages[next % kStages].start_loading(
-            problem, chunks[int64_t{run.first_piece + next} * problem.heads + head],
-            static_cast<const T*>(problem.qkv) + value_at, run.tokens - next * kChunk,
-            problem.value_size - first_column);
-      }
-      asm volatile("cp.async.commit_group;" ::: "memory");
-    }
-    return;
-  }
-
-  const int column = threadIdx.x / kWarpSize * 16;
-  const bool has_columns = first_column + column < problem.value_size;
-  float* stored = problem.state + problem.state_at(run.slot, head) + first_column + column;
-  StateColumns<T> state = {};
-  if (has_columns && !run.is_fresh) {
-    state.for_each(problem, [&](float& sum, int at) { sum = stored[at]; });
-  }
-  const int64_t pitch = problem.heads * problem.value_size;
-  T* y =
-      static_cast<T*>(problem.y) + problem.output_at(run.first_row, head) + first_column + column;
-#pragma unroll 1
-  for (int at = 0; at < count; ++at, y += kChunk * pitch) {
-    meet();
-    if (has_columns)
-      state.advance(stages[at % kStages], column, y, pitch, run.tokens - at * kChunk);
-  }
-  admit_next_kernel();
-  if (has_columns) state.for_each(problem, [&](float sum, int at) { stored[at] = sum; });
-}
-
 // Turns O into the result, in place. The grid is [chunk][head].
 template <class T>
 __global__ void __launch_bounds__(kThreads) gate_kernel(const Problem problem) {
-  using Values = Vector<T, kEight>;
-  constexpr int kRounds = kChunk / kVectorsAtOnce;
+  const HeadView<T, kUsualSize> head(problem, blockIdx.y);
   await_earlier_kernels();
   const ChunkRows rows(problem);
-  const int feature = threadIdx.x % kVectorLanes * kEight;
-  const auto place_of = [&](int round) {
-    const int token = round * kVectorsAtOnce + threadIdx.x / kVectorLanes;
-    const bool inside = token < rows.count && feature < problem.value_size;
-    return inside ? (problem.output_at(rows.first + token, blockIdx.y) + feature) / kEight : -1;
-  };
-  Values outputs[kRounds] = {};
-  Values gates[kRounds] = {};
-  Vector<float, kEight> gains = {};
-  if (rows.has_state && feature < problem.value_size) {
-    gains = reinterpret_cast<const Vector<float, kEight>&>(problem.norm[feature]);
-  }
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    if (place_of(round) < 0 || !rows.has_state) continue;
-    outputs[round] = static_cast<const Values*>(problem.y)[place_of(round)];
-    gates[round] = static_cast<const Values*>(problem.gate)[place_of(round)];
-  }
+  if (rows.count == 0) return;
+  uint4 outputs[kRounds];
+  uint4 gates[kRounds];
+  load_vectors(outputs, head.y, head.y_pitch, rows);
+  load_vectors(gates, head.gate, problem.gate_pitch, rows);
+  const auto gains = reinterpret_cast<const Vector<float2, 4>&>(problem.norm[own_feature()]);
   // O lacks the queries' 1 / sqrt(K), so that float16 keeps more of its small values.
-  const float eps = problem.eps * problem.key_size;
+  const float eps = problem.eps * kUsualSize;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    Values& values = outputs[round];
-    const float mean_square = squared_length(values) / problem.value_size;
-    const float scale = rows.has_state ? rsqrtf(mean_square + eps) : 0;
+    Widened<T> values(outputs[round]);
+    const float scale = rsqrtf(values.squared_length() / kUsualSize + eps);
 #pragma unroll
-    for (int i = 0; i < kEight; ++i) {
-      const float gate = gates[round][i];
-      values[i] = T(float{values[i]} * scale * gains[i] * gate * sigmoid(gate));
+    for (int i = 0; i < 4; ++i) {
+      const float2 gate = widen_pair<T>(word_of(gates[round], i));
+      values.pairs[i].x *= gains[i].x * gate.x * sigmoid(gate.x);
+      values.pairs[i].y *= gains[i].y * gate.y * sigmoid(gate.y);
     }
-    if (place_of(round) >= 0) static_cast<Values*>(problem.y)[place_of(round)] = values;
+    T* target = head.y + (rows.first + own_token(round)) * head.y_pitch + own_feature();
+    if (own_token(round) >= rows.count) continue;
+    *reinterpret_cast<uint4*>(target) = rows.has_state ? values.times(scale) : uint4{};
   }
 }
 

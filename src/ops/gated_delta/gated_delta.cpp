@@ -12,6 +12,12 @@ namespace {
 
 using Vector = std::array<double, kMaxDeltaHeadSize>;
 
+Status check_width(const char* name, const TensorView& matrix, int64_t least) {
+  OPKILN_REQUIRE(matrix.size(1) >= least, "%s must have at least %" PRId64 " columns, got %" PRId64,
+                 name, least, matrix.size(1));
+  return Status::success();
+}
+
 Status check_gated_delta(const GatedDeltaArgs& args, Context& /*context*/) {
   OPKILN_REQUIRE(args.state.size(1) % args.key_heads == 0,
                  "key_heads must divide the %" PRId64 " heads of state, got %" PRId64,
@@ -21,6 +27,9 @@ Status check_gated_delta(const GatedDeltaArgs& args, Context& /*context*/) {
                    "state must have head sizes that are multiples of 16 up to %d, got %" PRId64,
                    kMaxDeltaHeadSize, size);
   }
+  const int64_t heads = args.state.size(1);
+  OPKILN_TRY(check_width("gate", args.gate, args.gate_start + heads * args.state.size(3)));
+  OPKILN_TRY(check_width("beta_and_dt", args.beta_and_dt, args.beta_start + 2 * heads));
   return check_runs(args.position, args.qkv.size(0), args.state.size(0));
 }
 
@@ -39,9 +48,9 @@ Vector unit_vector(const TensorView& qkv, int64_t row, int64_t column, int size)
 void step(const GatedDeltaArgs& args, const DeltaHead& head, int64_t row, float* state) {
   const Vector query = unit_vector(args.qkv, row, head.query, head.key_size);
   const Vector key = unit_vector(args.qkv, row, head.key, head.key_size);
-  const double beta = 1 / (1 + std::exp(-at(args.beta_and_dt, row, head.index)));
+  const double beta = 1 / (1 + std::exp(-at(args.beta_and_dt, row, head.beta)));
   const double dt =
-      at(args.beta_and_dt, row, head.heads + head.index) + args.dt_bias.as<float>()[head.index];
+      at(args.beta_and_dt, row, head.beta + head.heads) + args.dt_bias.as<float>()[head.index];
   const double softplus = std::max(dt, 0.0) + std::log1p(std::exp(-std::abs(dt)));
   const double decay = std::exp(-args.decay_rates.as<float>()[head.index] * softplus);
 
@@ -59,7 +68,7 @@ void step(const GatedDeltaArgs& args, const DeltaHead& head, int64_t row, float*
     squares += output[j] * output[j];
   }
   for (int j = 0; j < head.value_size; ++j) {
-    const double gate = at(args.gate, row, head.output + j);
+    const double gate = at(args.gate, row, head.gate + j);
     const double normed =
         output[j] / std::sqrt(squares / head.value_size + args.eps) * args.norm.as<float>()[j];
     store_float(args.y.data, args.y.dtype, row * args.y.size(1) + head.output + j,
@@ -90,8 +99,9 @@ OPKILN_OP(_gated_delta, GatedDeltaArgs) {
       "beta k (v - k S) to it, and reads q S / sqrt(K). That is normalized, and gated.");
   op.input(&Args::qkv, "qkv", "[T, 2 * key_heads * K + H * V]", kFloats,
            "Queries, keys, then values.");
-  op.input(&Args::gate, "gate", "[T, H * V]", dtype_of("qkv"), "Its SiLU multiplies the result.");
-  op.input(&Args::beta_and_dt, "beta_and_dt", "[T, 2 * H]", dtype_of("qkv"),
+  op.input(&Args::gate, "gate", "[T, GW]", dtype_of("qkv"),
+           "H V columns, whose SiLU multiplies the result.");
+  op.input(&Args::beta_and_dt, "beta_and_dt", "[T, BW]", dtype_of("qkv"),
            "Each head's beta before a sigmoid, then its time step before a softplus.");
   op.input(&Args::position, "position", "[...]", DType::kInt64, kRunsDoc);
   op.mutated(&Args::state, "state", "[S, H, K, V]", DType::kFloat32,
@@ -103,6 +113,12 @@ OPKILN_OP(_gated_delta, GatedDeltaArgs) {
   op.input(&Args::dt_bias, "dt_bias", "[H]", DType::kFloat32, "See decay_rates.");
   op.input(&Args::norm, "norm", "[V]", DType::kFloat32, "The gains of each head's RMS norm.");
   op.scalar(&Args::eps, "eps", "Added to that norm's mean square.");
+  op.scalar(&Args::gate_start, "gate_start", "The first of those columns of gate.")
+      .range(0, INT32_MAX)
+      .defaults_to("0");
+  op.scalar(&Args::beta_start, "beta_start", "That of beta_and_dt.")
+      .range(0, INT32_MAX)
+      .defaults_to("0");
   op.output(&Args::y, "y", "[T, H * V]", dtype_of("qkv"), "Each head's result.");
   op.check(check_gated_delta);
   op.kernel(Device::kCpu, gated_delta_reference);

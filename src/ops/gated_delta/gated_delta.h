@@ -19,6 +19,8 @@ struct GatedDeltaArgs {
   TensorView dt_bias;
   TensorView norm;
   double eps = 0;
+  int64_t gate_start = 0;
+  int64_t beta_start = 0;
   TensorView y;
 };
 
@@ -31,7 +33,9 @@ struct DeltaHead {
   int64_t query;  // These three are columns of qkv.
   int64_t key;
   int64_t value;
-  int64_t output;  // A column of gate and of y.
+  int64_t output;  // These three are columns of y, of gate and of beta_and_dt.
+  int64_t gate;
+  int64_t beta;
 
   DeltaHead(const GatedDeltaArgs& args, int64_t head)
       : heads(static_cast<int>(args.state.size(1))),
@@ -41,7 +45,9 @@ struct DeltaHead {
         query(head / (heads / args.key_heads) * key_size),
         key(query + args.key_heads * key_size),
         value(2 * args.key_heads * key_size + head * value_size),
-        output(head * value_size) {}
+        output(head * value_size),
+        gate(args.gate_start + output),
+        beta(args.beta_start + head) {}
 
   int64_t state_at(int64_t slot) const { return (slot * heads + index) * key_size * value_size; }
 };

@@ -22,12 +22,14 @@ struct DeltaShape {
   long head_at(long token, int head) const { return token * heads.x + head; }
 };
 
+// A `layout` is a matrix's number of columns, and the first that is read.
+
 // Gives the factors of the query and of the key, beta, and the decay. The grid is [head][token].
 kernel void delta_factors(device const void* qkv, device const void* beta_and_dt,
                           device const float* decay_rates, device const float* dt_bias,
                           device packed_float4* factors, constant DType& dtype,
-                          constant int2& heads, constant int2& sizes, constant float& length_eps,
-                          uint2 group [[threadgroup_position_in_grid]],
+                          constant int2& heads, constant int2& sizes, constant int2& beta_layout,
+                          constant float& length_eps, uint2 group [[threadgroup_position_in_grid]],
                           uint lane [[thread_index_in_simdgroup]]) {
   const DeltaShape shape = {heads, sizes};
   const Floats inputs = {qkv, dtype};
@@ -39,7 +41,7 @@ kernel void delta_factors(device const void* qkv, device const void* beta_and_dt
   }
   squares = simd_sum(squares);
   if (lane != 0) return;
-  const long at = shape.head_at(2 * long(group.y), group.x);
+  const long at = long(group.y) * beta_layout.x + beta_layout.y + group.x;
   const float dt = load_float(beta_and_dt, dtype, at + heads.x) + dt_bias[group.x];
   // Metal has no log1p, and 1 + small would lose most of it.
   const float small = precise::exp(-abs(dt));
@@ -113,7 +115,8 @@ kernel void delta_gate(device const float* outputs, device const void* gate,
                        device const long* runs, device const float* norm, device void* y,
                        constant DType& dtype, constant int2& heads, constant int2& sizes,
                        constant int& listed, constant long& slots, constant long& tokens,
-                       constant float& eps, uint2 group [[threadgroup_position_in_grid]],
+                       constant int2& gate_layout, constant float& eps,
+                       uint2 group [[threadgroup_position_in_grid]],
                        uint lane [[thread_index_in_simdgroup]]) {
   const long first = DeltaShape{heads, sizes}.head_at(group.y, group.x) * sizes.y;
   const Run run = run_of(runs, listed, tokens, group.y);
@@ -121,13 +124,14 @@ kernel void delta_gate(device const float* outputs, device const void* gate,
     for (int j = lane; j < sizes.y; j += tiles::kLanes) store_float(y, dtype, first + j, 0.0F);
     return;
   }
+  const long first_gate = long(group.y) * gate_layout.x + gate_layout.y + group.x * sizes.y;
   float squares = 0.0F;
   for (int j = lane; j < sizes.y; j += tiles::kLanes) {
     squares = fma(outputs[first + j], outputs[first + j], squares);
   }
   const float scale = precise::rsqrt(simd_sum(squares) / static_cast<float>(sizes.y) + eps);
   for (int j = lane; j < sizes.y; j += tiles::kLanes) {
-    const float own = load_float(gate, dtype, first + j);
+    const float own = load_float(gate, dtype, first_gate + j);
     const float normed = outputs[first + j] * scale * norm[j];
     store_float(y, dtype, first + j, normed * own / (1.0F + precise::exp(-own)));
   }

@@ -27,15 +27,17 @@ Status gated_delta(const GatedDeltaArgs& args, Context& context) {
   OPKILN_TRY(metal::scratch(context, factors, DType::kFloat32, 4 * tokens * heads.x));
   OPKILN_TRY(metal::scratch(context, outputs, DType::kFloat32, args.y.numel()));
   if (args.y.numel() == 0) return Status::success();
-  OPKILN_TRY(metal::launch(context, kShader, "delta_factors", by_token,
-                           {args.qkv, args.beta_and_dt, args.decay_rates, args.dt_bias, factors,
-                            args.y.dtype, heads, sizes, kLengthEps}));
+  OPKILN_TRY(metal::launch(
+      context, kShader, "delta_factors", by_token,
+      {args.qkv, args.beta_and_dt, args.decay_rates, args.dt_bias, factors, args.y.dtype, heads,
+       sizes, metal::Int2(args.beta_and_dt.size(1), args.beta_start), kLengthEps}));
   OPKILN_TRY(metal::launch(context, kShader, "delta_recurrence", by_run,
                            {args.qkv, factors, args.position, args.state, outputs, args.y.dtype,
                             heads, sizes, listed, slots, tokens}));
-  return metal::launch(context, kShader, "delta_gate", by_token,
-                       {outputs, args.gate, args.position, args.norm, args.y, args.y.dtype, heads,
-                        sizes, listed, slots, tokens, args.eps});
+  return metal::launch(
+      context, kShader, "delta_gate", by_token,
+      {outputs, args.gate, args.position, args.norm, args.y, args.y.dtype, heads, sizes, listed,
+       slots, tokens, metal::Int2(args.gate.size(1), args.gate_start), args.eps});
 }
 
 }  // namespace

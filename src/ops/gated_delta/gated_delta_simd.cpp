@@ -218,7 +218,7 @@ class Recurrence {
     set_length(query(token), key_size_, 1 / std::sqrt(static_cast<float>(key_size_)));
     set_length(key(token), key_size_, 1);
     const TensorView& both = args_.beta_and_dt;
-    const int64_t at = row * both.size(1) + head_.index;
+    const int64_t at = row * both.size(1) + head_.beta;
     const float dt = load_float(both.data, both.dtype, at + head_.heads) +
                      args_.dt_bias.as<float>()[head_.index];
     const float softplus = std::max(dt, 0.0F) + std::log1p(std::exp(-std::abs(dt)));
@@ -242,7 +242,7 @@ class Recurrence {
     const float mean_square = dot(o, o, width) / static_cast<float>(width);
     const float scale = 1 / std::sqrt(mean_square + static_cast<float>(args_.eps));
     alignas(64) float values[kMaxDeltaHeadSize];
-    load_part(args_.gate, row, head_.output, width, values);
+    load_part(args_.gate, row, head_.gate, width, values);
     for (int64_t at = 0; at < width; at += kLanes) {
       const F32 gate = simd::load(values + at);
       const F32 normed = simd::load(o + at) * scale * simd::load(gains + at);

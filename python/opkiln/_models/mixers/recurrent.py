@@ -59,16 +59,24 @@ class GatedDeltaNet(Mixer):
                     f"up to {_MAX_HEAD_SIZE}"
                 )
         self._conv = _CausalConv(own.convolution, "silu")
-        self._qkv = site.projections.linear(own.qkv)
-        self._gate = site.projections.linear(own.gate)
-        self._beta_and_dt = site.projections.concatenate_linears(*own.beta_and_dt)
+        projections = site.projections
+        self._joined = projections.joined(own.qkv, own.gate, *own.beta_and_dt)
+        if self._joined is None:
+            self._apart = [projections.linear(it) for it in (own.qkv, own.gate)]
+            self._apart.append(projections.concatenate_linears(*own.beta_and_dt))
+            starts = (0, 0)
+        else:
+            heads, _, value_size = self._head_shape
+            channels = len(own.convolution.weight)
+            starts = (channels, channels + heads * value_size)
         self.output = site.projections.linear(own.output)
         vectors = (it.detach().float() for it in (own.decay_rates, own.dt_bias, own.norm.weight))
-        self._settings = (own.key_heads, *vectors, own.norm.eps)
+        self._settings = (own.key_heads, *vectors, own.norm.eps, *starts)
 
     def __call__(self, x: Any, step: Step, /, *state: Any) -> Any:
         history, memory = state
-        inputs = (self._conv(self._qkv(x), step, history), self._gate(x), self._beta_and_dt(x))
+        qkv, *rest = [self._joined(x)] * 3 if self._joined else [it(x) for it in self._apart]
+        inputs = (self._conv(qkv, step, history), *rest)
         return call(ops._gated_delta.default, *inputs, step.position, memory, *self._settings)
 
     def state(self, room: Room) -> list[Value]:
