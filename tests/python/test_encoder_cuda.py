@@ -50,6 +50,15 @@ def sdpa(query, key, value, mask, heads, nan_if_masked=False):
     return ops._sdpa(query, key, value, mask, *settings)
 
 
+@each_dtype
+@pytest.mark.parametrize("kind", [torch.bool, *FLOATS])
+def test_sdpa_with_a_mask_of_padding(kind, dtype):
+    hidden = (torch.arange(200) == torch.tensor([[-1], [31], [64], [127], [199]]))[:, None, None]
+    mask = ~hidden if kind == torch.bool else hidden.to(kind) * torch.finfo(kind).min
+    inputs = [*(torch.randn(5, length, 128).to(dtype) for length in (9, 200, 200)), mask]
+    assert_close(sdpa(*on_gpu(inputs), 2), sdpa(*inputs, 2), 5e-6)
+
+
 @pytest.mark.parametrize("batches", [1, 40])
 def test_sdpa_keeps_the_precision_of_float32_over_long_rows(batches):
     inputs = torch.randn(3, batches, 1500, 2 * 64, device="cuda") + 1

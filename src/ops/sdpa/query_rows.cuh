@@ -3,26 +3,10 @@
 
 #include <cfloat>
 
-#include "kernels/cuda/tf32.cuh"
-#include "kernels/cuda/vectors.cuh"
-#include "ops/sdpa/sdpa.h"
+#include "kernels/cuda/floats.cuh"
+#include "ops/sdpa/panels.cuh"
 
 namespace opkiln::ops::flash {
-
-using namespace opkiln::cuda;
-
-inline constexpr int kWarpRows = 16;
-inline constexpr float kLog2E = M_LOG2E;
-
-__device__ inline float power_of_two(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
-
-// Rows of Size features in shared memory.
-template <class T, int Size>
-using PanelRow = T[Size + 16 / sizeof(T)];
 
 // Those of a tile of keys, as powers of two.
 template <int Keys>
@@ -40,45 +24,44 @@ struct Scores {
     }
   }
 
-  template <class T, int Size>
-  __device__ void add_dots(const PanelRow<T, Size>* queries, const PanelRow<T, Size>* keys) {
-#pragma unroll
-    for (int column = 0; column < Size; column += 32 / sizeof(T)) {
-      add_dot_products<kBlocks>(values, load_fragment(queries, column), keys, column);
-    }
-  }
-
   // `rows` are the places of this lane's first key in the mask, and `keys` are left from there.
-  __device__ void scale_and_mask(float scale, const TensorView& mask, const int64_t (&rows)[2],
-                                 int keys) {
-    Scores biases;
+  __device__ void add_mask(const void* mask, DType dtype, const int64_t (&rows)[2], int keys) {
+    Scores cells;  // As bits, since converting each where it is loaded would wait for it.
     const auto load = [&](auto zero) {
       using Cell = decltype(zero);
-      biases.for_each([&](float& bias, int e, int key) {
-        const Cell cell = key < keys ? mask.as<Cell>()[rows[e] + key] : zero;
-        if constexpr (std::is_integral_v<Cell>) {
-          bias = cell != 0 ? 0 : -INFINITY;
-        } else {
-          bias = cell;
-        }
+      const Cell* starts[] = {static_cast<const Cell*>(mask) + rows[0],
+                              static_cast<const Cell*>(mask) + rows[1]};
+      cells.for_each([&](float& cell, int e, int key) {
+        if (key < keys) cell = __uint_as_float(starts[e][key]);
       });
     };
-    if (mask.dtype == DType::kBool) load(uint8_t{});
-    if (mask.dtype == DType::kFloat32) load(float{});
-    if (mask.dtype == DType::kFloat16) load(Float16{});
-    if (mask.dtype == DType::kBFloat16) load(BFloat16{});
+    const auto add = [&](const auto& bias_of) {
 #pragma unroll
-    for (int at = 0; at < 4 * kBlocks; ++at) {
-      // A mask of the lowest float must stay finite: a row of those weighs all keys alike.
-      constexpr float kLeast = -FLT_MAX / 1.5F;
-      const float bias = biases.values[at / 4][at % 4];
-      float& score = values[at / 4][at % 4];
-      score = bias == -INFINITY ? bias : fmaf(bias < kLeast ? kLeast : bias, kLog2E, score * scale);
+      for (int at = 0; at < 4 * kBlocks; ++at) {
+        // A mask of the lowest float must stay finite: a row of those weighs all keys alike.
+        constexpr float kLeast = -FLT_MAX / 1.5F;
+        const float bias = bias_of(__float_as_uint(cells.values[at / 4][at % 4]));
+        float& score = values[at / 4][at % 4];
+        score = bias == -INFINITY ? bias : fmaf(bias < kLeast ? kLeast : bias, kLog2E, score);
+      }
+    };
+    if (dtype == DType::kBool) {
+      load(uint8_t{});
+#pragma unroll
+      for (int at = 0; at < 4 * kBlocks; ++at) {
+        if (__float_as_uint(cells.values[at / 4][at % 4]) == 0) values[at / 4][at % 4] = -INFINITY;
+      }
+      return;
     }
+    dtype == DType::kFloat32 ? load(uint32_t{}) : load(uint16_t{});
+    if (dtype == DType::kFloat16)
+      return add([](uint32_t bits) { return widen_pair<__half>(bits).x; });
+    const int shift = dtype == DType::kFloat32 ? 0 : 16;
+    add([=](uint32_t bits) { return __uint_as_float(bits << shift); });
   }
 };
 
-template <class T, int Size>
+template <int Size>
 struct QueryRows {
   static constexpr int kBlocks = Size / 8;
 
@@ -87,8 +70,9 @@ struct QueryRows {
   float peaks[2] = {-FLT_MAX, -FLT_MAX};
   float totals[2] = {};  // This lane's part.
 
+  // Turns the scores into weights, and scales what came before to match them.
   template <int Keys>
-  __device__ void add(Scores<Keys>& scores, const PanelRow<T, Size>* values) {
+  __device__ void weigh(Scores<Keys>& scores) {
     float shrinks[2] = {peaks[0], peaks[1]};
     scores.for_each([&](float score, int e, int) { peaks[e] = fmaxf(peaks[e], score); });
 #pragma unroll
@@ -101,26 +85,8 @@ struct QueryRows {
       score = power_of_two(score - peaks[e]);
       totals[e] += score;
     });
-    if constexpr (std::is_same_v<T, float>) {
-      // The tensor cores round each sum towards zero, which would add up over a long row.
-      float added[kBlocks][4] = {};
 #pragma unroll
-      for (int block = 0; block < Keys / 8; ++block) {
-        add_product<kBlocks>(added, scores.values[block], values + 8 * block);
-      }
-#pragma unroll
-      for (int at = 0; at < 4 * kBlocks; ++at) {
-        float& mix = mixes[at / 4][at % 4];
-        mix = fmaf(mix, shrinks[at / 2 % 2], added[at / 4][at % 4]);
-      }
-    } else {
-#pragma unroll
-      for (int at = 0; at < 4 * kBlocks; ++at) mixes[at / 4][at % 4] *= shrinks[at / 2 % 2];
-#pragma unroll
-      for (int block = 0; block < Keys / 8; block += 2) {
-        add_product<kBlocks>(mixes, round_fragment<T>(scores.values + block), values + 8 * block);
-      }
-    }
+    for (int at = 0; at < 4 * kBlocks; ++at) mixes[at / 4][at % 4] *= shrinks[at / 2 % 2];
   }
 
   // The first `count` features of row g + 8e, times `factor`.

@@ -4,21 +4,56 @@
 #include <algorithm>
 
 #include "kernels/cuda/features.cuh"
+#include "ops/sdpa/products.cuh"
 #include "ops/sdpa/query_rows.cuh"
+#include "ops/sdpa/sdpa.h"
 
 namespace opkiln::ops {
 namespace {
 
 using namespace flash;
 
-constexpr int kThreads = 128;
-constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kBlockRows = kWarps * kWarpRows;
 constexpr int kLargestSize = 128;  // A larger head is taken in parts.
 
-struct Plan {
-  int row_blocks;
-  float scale;      // Of the scores, to powers of two.
+// A tensor's heads. Strides are in elements.
+struct Heads {
+  void* data;
+  int64_t first;
+  int64_t batch_stride;
+  int64_t head_stride;
+  int64_t pitch;
+
+  // `group` is how many of the queries' heads share one.
+  Heads(const SdpaArgs& args, void* tensor, HeadRows Head::*rows, int64_t group = 1)
+      : data(tensor),
+        first((Head(args, 0).*rows).first),
+        batch_stride((Head(args, args.heads).*rows).first - first),
+        head_stride((Head(args, group).*rows).first - first),
+        pitch((Head(args, 0).*rows).pitch) {}
+
+  __device__ int64_t at(int batch, int head, int row = 0) const {
+    return first + batch * batch_stride + head * head_stride + row * pitch;
+  }
+};
+
+struct Problem {
+  Heads query;
+  Heads key;
+  Heads value;
+  Heads mask;
+  Heads y;
+  DType dtype;
+  DType mask_dtype;
+  int batches;
+  int heads;
+  int group;
+  int queries;
+  int keys;
+  int head_size;
+  int value_size;
+  float scale;  // Of the scores, to powers of two.
+  float masked_result;
+  bool causal;
   bool is_aligned;  // Every head of every row starts and ends at a multiple of 16 bytes.
   // Each split leaves its mix, [head][query][split][value_size], with its peak and total.
   int splits = 1;
@@ -26,200 +61,211 @@ struct Plan {
   float2* softmaxes = nullptr;
 };
 
-template <class T, int Size>
+// A mask of padding has one row for all queries, and leaves most tiles as they are. A warp finds
+// that out with two loads, where applying it takes 32.
+__device__ bool is_tile_unmasked(const Problem& problem, int64_t row, int begin, int end) {
+  if (problem.mask.pitch != 0) return false;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t low = row + min(begin + lane, end - 1);
+  const int64_t high = row + min(begin + kWarpSize + lane, end - 1);
+  const auto both_are = [&](auto plain, uint32_t bits) {
+    const auto* cells = static_cast<const decltype(plain)*>(problem.mask.data);
+    return __all_sync(kAllLanes, (((cells[low] ^ plain) | (cells[high] ^ plain)) & bits) == 0);
+  };
+  // A float mask is often zero times a negative number, so either zero counts.
+  if (problem.mask_dtype == DType::kBool) return both_are(uint8_t{1}, UINT8_MAX);
+  return problem.mask_dtype == DType::kFloat32 ? both_are(uint32_t{0}, INT32_MAX)
+                                               : both_are(uint16_t{0}, INT16_MAX);
+}
+
+template <class Products>
 struct Panels {
-  static constexpr int kKeys = Size * sizeof(T) > 256 ? 32 : 64;
-
-  PanelRow<T, Size> queries[kBlockRows];
-  PanelRow<T, Size> keys[2][kKeys];
-  PanelRow<T, Size> values[2][kKeys];
+  typename Products::template Panel<kBlockRows> queries;
+  typename Products::template Panel<Products::kKeys> keys[2];
+  typename Products::template Panel<Products::kKeys> values[2];
 };
 
-// A head's rows from some column on.
-template <class T>
-struct Matrix {
-  const T* data;
-  int64_t pitch;
-  int rows;
-  int columns;
-
-  __device__ Matrix(const TensorView& tensor, HeadRows head, int64_t count, int64_t size)
-      : data(tensor.as<T>() + head.first), pitch(head.pitch), rows(count), columns(size) {}
-
-  // Starts filling a panel, with zeros where the matrix has ended.
-  template <int Rows, int Stride>
-  __device__ void start_loading(T (&panel)[Rows][Stride], int first_row, int first_column,
-                                bool is_aligned) const {
-    constexpr int kCount = 16 / sizeof(T);
-    constexpr int kCopies = Stride / kCount - 1;  // Of a row.
-    const int own_row = threadIdx.x / kCopies;
-    const int column = threadIdx.x % kCopies * kCount;
-    const int columns_left = columns - first_column - column;
-    const T* source = data + (first_row + own_row) * pitch + first_column + column;
-    if (is_aligned) {
-#pragma unroll
-      for (int row = 0; row < Rows; row += kThreads / kCopies) {
-        const bool inside = first_row + own_row + row < rows && columns_left > 0;
-        copy_async(&panel[own_row + row][column], inside ? source + row * pitch : data, inside);
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int row = 0; row < Rows; row += kThreads / kCopies) {
-      Vector<T, kCount> values = {};
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (first_row + own_row + row < rows && i < columns_left)
-          values[i] = source[row * pitch + i];
-      }
-      reinterpret_cast<Vector<T, kCount>&>(panel[own_row + row][column]) = values;
-    }
-  }
-};
-
-// The grid is [head and row block][part of the values][split].
-template <class T, int Size>
-__global__ void __launch_bounds__(kThreads)
-    sdpa_kernel(const __grid_constant__ SdpaArgs args, const Plan plan) {
-  constexpr int kKeys = Panels<T, Size>::kKeys;
-  extern __shared__ uint4 shared[];
-  auto& panels = *reinterpret_cast<Panels<T, Size>*>(shared);
-  const int head_index = blockIdx.x / plan.row_blocks;
-  const Head head(args, head_index);
-  const Matrix<T> queries(args.query, head.query, args.queries(), args.head_size);
-  // Under a causal mask the last rows see the most, so they start first.
-  const int first_row = (plan.row_blocks - 1 - blockIdx.x % plan.row_blocks) * kBlockRows;
-  const int64_t seen = args.keys_for(min(first_row + kBlockRows, queries.rows) - 1);
-  const Matrix<T> keys(args.key, head.key, seen, args.head_size);
-  const Matrix<T> values(args.value, head.value, seen, args.value_size);
-  const int first_feature = blockIdx.y * Size;
-  const int tiles_each = ((keys.rows + kKeys - 1) / kKeys + plan.splits - 1) / plan.splits;
+template <class Products>
+__device__ void attend_block(const Problem& problem, Panels<Products>& panels) {
+  using T = typename Products::T;
+  constexpr int kSize = Products::kSize;
+  constexpr int kKeys = Products::kKeys;
+  // Under a causal mask the last rows see the most, so those of all heads start first. Otherwise
+  // the blocks that read the same keys run together.
+  const unsigned row_blocks = (problem.queries + kBlockRows - 1) / kBlockRows;
+  const unsigned inner = problem.causal ? problem.batches * problem.heads : row_blocks;
+  const unsigned head_index = problem.causal ? blockIdx.x % inner : blockIdx.x / inner;
+  const int first_row =
+      kBlockRows * (problem.causal ? row_blocks - 1 - blockIdx.x / inner : blockIdx.x % inner);
+  const int batch = head_index / problem.heads;
+  const unsigned head = head_index % problem.heads;
+  const int first_feature = blockIdx.y * kSize;
+  const int seen = problem.causal ? min(min(first_row + kBlockRows, problem.queries), problem.keys)
+                                  : problem.keys;
+  const unsigned tiles_each = ((seen + kKeys - 1U) / kKeys + gridDim.z - 1) / gridDim.z;
   const int begin = blockIdx.z * tiles_each * kKeys;
-  const int end = min(begin + tiles_each * kKeys, keys.rows);
+  const int end = min(static_cast<int>(begin + tiles_each * kKeys), seen);
+  const auto source_of = [&](const Heads& heads, int own, int rows, int first_column, int columns) {
+    return PanelSource<T, kSize>(
+        static_cast<const T*>(heads.data) + heads.at(batch, own) + first_column, heads.pitch, rows,
+        columns - first_column, problem.is_aligned);
+  };
+  const auto queries = source_of(problem.query, head, problem.queries, 0, problem.head_size);
+  const auto keys = source_of(problem.key, head / problem.group, end, 0, problem.head_size);
+  const auto values =
+      source_of(problem.value, head / problem.group, end, first_feature, problem.value_size);
   const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
   const int own_row = first_row + warp_row + threadIdx.x % kWarpSize / 4;
   const int own_key = threadIdx.x % 4 * 2;
-  const auto start_loading = [&](int stage, int first_key) {
-    keys.start_loading(panels.keys[stage], first_key, 0, plan.is_aligned);
-    values.start_loading(panels.values[stage], first_key, first_feature, plan.is_aligned);
+  const int team_row = warp_row / Products::kRowsTogether * Products::kRowsTogether;
+  const bool has_rows = first_row + team_row < problem.queries;
+  const bool has_parts = kSize == kLargestSize && problem.head_size > kSize;
+  const auto await_panels = [] {
+    await_copies();
+    Products::publish_panels();
+    __syncthreads();
   };
 
   await_earlier_kernels();
   if (begin < end) {
-    queries.start_loading(panels.queries, first_row, 0, plan.is_aligned);
-    start_loading(0, begin);
+    queries.start_loading(panels.queries, first_row);
+    keys.start_loading(panels.keys[0], begin);
+    values.start_loading(panels.values[0], begin);
   }
-  QueryRows<T, Size> rows;
+  QueryRows<kSize> rows;
 #pragma unroll 1
   for (int first_key = begin, stage = 0; first_key < end; first_key += kKeys, stage ^= 1) {
-    await_copies();
-    __syncthreads();
-    if (first_key + kKeys < end) start_loading(stage ^ 1, first_key + kKeys);
+    await_panels();
+    if (first_key + kKeys < end) {
+      keys.start_loading(panels.keys[stage ^ 1], first_key + kKeys);
+      values.start_loading(panels.values[stage ^ 1], first_key + kKeys);
+    }
+    if (!has_rows && !has_parts) continue;
+    const bool has_mask =
+        problem.mask.data != nullptr && !is_tile_unmasked(problem, problem.mask.at(batch, head),
+                                                          first_key, min(first_key + kKeys, end));
     Scores<kKeys> scores;
-    const bool has_parts = Size == kLargestSize && keys.columns > Size;
 #pragma unroll 1
-    for (int column = 0; column < (has_parts ? keys.columns : 1); column += Size) {
+    for (int column = 0; column < (has_parts ? problem.head_size : 1); column += kSize) {
       if (has_parts) {
         __syncthreads();
-        queries.start_loading(panels.queries, first_row, column, plan.is_aligned);
-        keys.start_loading(panels.keys[stage], first_key, column, plan.is_aligned);
-        await_copies();
-        __syncthreads();
+        queries.start_loading(panels.queries, first_row, column);
+        keys.start_loading(panels.keys[stage], first_key, column);
+        await_panels();
       }
-      scores.template add_dots<T, Size>(panels.queries + warp_row, panels.keys[stage]);
+      Products::add_dots(scores.values, panels.queries, panels.keys[stage]);
     }
+    scores.for_each([&](float& score, int, int) { score *= problem.scale; });
     const int first = first_key + own_key;
-    if (args.mask) {
-      const auto place = [&](int row) { return head.mask[min(row, queries.rows - 1)] + first; };
-      scores.scale_and_mask(plan.scale, *args.mask, {place(own_row), place(own_row + 8)},
-                            end - first);
-    } else {
-      scores.for_each([&](float& score, int, int) { score *= plan.scale; });
+    if (has_mask) {
+      const auto place = [&](int row) {
+        return problem.mask.at(batch, head, min(row, problem.queries - 1)) + first;
+      };
+      scores.add_mask(problem.mask.data, problem.mask_dtype, {place(own_row), place(own_row + 8)},
+                      end - first);
     }
-    if (first_key + kKeys > (args.causal ? min(first_row + warp_row, end) : end)) {
+    if (first_key + kKeys > (problem.causal ? min(first_row + warp_row, end) : end)) {
       scores.for_each([&](float& score, int e, int key) {
-        const int limit = args.causal ? min(own_row + 8 * e + 1, end) : end;
+        const int limit = problem.causal ? min(own_row + 8 * e + 1, end) : end;
         if (key >= limit - first) score = -INFINITY;
       });
     }
-    rows.add(scores, panels.values[stage]);
+    rows.weigh(scores);
+    Products::add_values(rows.mixes, scores.values, panels.values[stage]);
   }
 
+  const int count = problem.value_size - first_feature;
 #pragma unroll
   for (int e = 0; e < 2; ++e) {
     const float total = warp_sum<4>(rows.totals[e]);
     const int row = own_row + 8 * e;
-    const int count = values.columns - first_feature;
-    if (row >= queries.rows) continue;
-    if (plan.splits == 1) {
+    if (row >= problem.queries) continue;
+    if (problem.splits == 1) {
       // Without a weight the mix is zero.
-      const float factor = total == 0 ? args.masked_result() : 1 / total;
-      rows.store(e, factor, args.y.as<T>() + head.y[row] + first_feature, count, plan.is_aligned);
+      const float factor = total == 0 ? problem.masked_result : __fdividef(1, total);
+      T* target = static_cast<T*>(problem.y.data) + problem.y.at(batch, head, row);
+      rows.store(e, factor, target + first_feature, count, problem.is_aligned);
     } else {
-      const int64_t at = (int64_t{head_index} * queries.rows + row) * plan.splits + blockIdx.z;
-      if (own_key == 0 && first_feature == 0) plan.softmaxes[at] = {rows.peaks[e], total};
-      rows.store(e, 1, plan.mixes + at * values.columns + first_feature, count, plan.is_aligned);
+      const int64_t at =
+          (int64_t{head_index} * problem.queries + row) * problem.splits + blockIdx.z;
+      if (own_key == 0 && first_feature == 0) problem.softmaxes[at] = {rows.peaks[e], total};
+      float* target = problem.mixes + at * problem.value_size;
+      rows.store(e, 1, target + first_feature, count, problem.is_aligned);
     }
   }
 }
 
+// The grid is [head and row block][part of the values][split].
+template <class Products>
+__global__ void __launch_bounds__(kThreads, Products::kResidentBlocks)
+    sdpa_kernel(const __grid_constant__ Problem problem) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  if constexpr (Products::kIsCompiled)
+    attend_block(problem, *reinterpret_cast<Panels<Products>*>(shared));
+}
+
 // A warp for each query of each head, and a lane for each split's weight.
-__global__ void __launch_bounds__(kThreads)
-    merge_kernel(const __grid_constant__ SdpaArgs args, const Plan plan) {
+__global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const Problem problem) {
   const int index = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  const auto queries = static_cast<int>(args.queries());
-  const auto heads = static_cast<int>(args.heads);
-  const int head = index / queries;
-  const int64_t row = int64_t{head / heads} * queries + index % queries;
-  const int64_t target = (row * heads + head % heads) * args.value_size;
+  const int head = index / problem.queries;
+  const int64_t target =
+      problem.y.at(head / problem.heads, head % problem.heads, index % problem.queries);
+  const int width = problem.value_size;
   await_earlier_kernels();
-  if (head >= args.batches() * heads) return;
-  const int64_t first = int64_t{index} * plan.splits;
-  const float2 softmax = lane < plan.splits ? plan.softmaxes[first + lane] : float2{-INFINITY, 0};
+  if (head >= problem.batches * problem.heads) return;
+  const int64_t first = int64_t{index} * problem.splits;
+  const float2 softmax =
+      lane < problem.splits ? problem.softmaxes[first + lane] : float2{-INFINITY, 0};
   const float weight = power_of_two(softmax.x - warp_max(softmax.x));
   const float total = warp_sum(weight * softmax.y);
-  for (int done = 0; done < args.value_size; done += 2 * kWarpSize) {
+  for (int done = 0; done < width; done += 2 * kWarpSize) {
     float sums[2] = {};
 #pragma unroll 4
-    for (int split = 0; split < plan.splits; ++split) {
-      const float* mix = plan.mixes + (first + split) * args.value_size;
+    for (int split = 0; split < problem.splits; ++split) {
+      const float* mix = problem.mixes + (first + split) * width;
       const float share = __shfl_sync(kAllLanes, weight, split);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int feature = done + i * kWarpSize + lane;
-        sums[i] = fmaf(share, feature < args.value_size ? mix[feature] : 0, sums[i]);
+        sums[i] = fmaf(share, mix[min(done + i * kWarpSize + lane, width - 1)], sums[i]);
       }
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int feature = done + i * kWarpSize + lane;
-      if (feature >= args.value_size) break;
-      store_float(args.y.data, args.y.dtype, target + feature,
-                  total == 0 ? args.masked_result() : sums[i] / total);
+      if (feature >= width) break;
+      store_float(problem.y.data, problem.dtype, target + feature,
+                  total == 0 ? problem.masked_result : sums[i] / total);
     }
   }
 }
 
-template <class T, int Size>
-Status attend(const Queue& queue, const SdpaArgs& args, Plan plan) {
-  constexpr int kFewestTilesEach = 3;
-  constexpr int kBlocksEach = 3;  // That keep a multiprocessor busy.
-  const int64_t heads = args.batches() * args.heads;
-  const int64_t parts = ceil_div(args.value_size, Size);
-  const int64_t blocks = heads * plan.row_blocks;
-  const int64_t tiles = ceil_div(args.keys_for(args.queries() - 1), Panels<T, Size>::kKeys);
-  const int64_t wanted = kBlocksEach * queue.features.gpu.multiprocessors / (blocks * parts);
-  plan.splits = std::clamp<int64_t>(std::min(wanted, tiles / kFewestTilesEach), 1, kWarpSize);
-  const int64_t rows = heads * args.queries();
-  if (plan.splits > 1) {
-    OPKILN_TRY(queue.context.scratch(plan.mixes, rows * plan.splits * args.value_size));
-    OPKILN_TRY(queue.context.scratch(plan.softmaxes, rows * plan.splits));
+// A tile takes three times as long in float32, so fewer of them repay the merge.
+int splits_for(int64_t blocks, int64_t tiles, bool is_float32, const Gpu& gpu) {
+  const int tiles_each = is_float32 ? 1 : 2;
+  if (tiles < 4 * tiles_each) return 1;
+  const int64_t wanted = (is_float32 ? 5 : 4) * gpu.multiprocessors / blocks;
+  const int64_t most = std::clamp<int64_t>(std::min(wanted, tiles / tiles_each), 1, kWarpSize);
+  return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
+}
+
+template <class Products>
+Status attend(const Queue& queue, Problem problem) {
+  const int64_t heads = problem.batches * problem.heads;
+  const int64_t parts = ceil_div(problem.value_size, Products::kSize);
+  const int64_t blocks = heads * ceil_div(problem.queries, kBlockRows);
+  const int keys = problem.causal ? std::min(problem.keys, problem.queries) : problem.keys;
+  problem.splits = splits_for(blocks * parts, ceil_div(keys, Products::kKeys),
+                              std::is_same_v<typename Products::T, float>, queue.features.gpu);
+  const int64_t rows = heads * problem.queries;
+  if (problem.splits > 1) {
+    OPKILN_TRY(queue.context.scratch(problem.mixes, rows * problem.splits * problem.value_size));
+    OPKILN_TRY(queue.context.scratch(problem.softmaxes, rows * problem.splits));
   }
-  OPKILN_TRY(queue.launch({dim3(blocks, parts, plan.splits), kThreads, sizeof(Panels<T, Size>)},
-                          sdpa_kernel<T, Size>, args, plan));
-  if (plan.splits == 1) return Status::success();
-  return queue.launch({dim3(ceil_div(rows, kWarps)), kThreads}, merge_kernel, args, plan);
+  OPKILN_TRY(queue.launch({dim3(blocks, parts, problem.splits), kThreads, sizeof(Panels<Products>)},
+                          sdpa_kernel<Products>, problem));
+  if (problem.splits == 1) return Status::success();
+  return queue.launch({dim3(ceil_div(rows, kWarps)), kThreads}, merge_kernel, problem);
 }
 
 bool is_aligned(const SdpaArgs& args) {
@@ -232,22 +278,42 @@ bool is_aligned(const SdpaArgs& args) {
 
 Status sdpa_cuda(const SdpaArgs& args, Context& context) {
   if (args.y.numel() == 0) return Status::success();
-  const int64_t row_blocks = ceil_div(args.queries(), kBlockRows);
-  OPKILN_REQUIRE(std::max({args.queries(), args.keys(),
-                           args.batches() * args.heads * row_blocks}) <= INT32_MAX / 2,
-                 "on CUDA, query and key must have fewer than 2^30 tokens and heads");
-  const Plan plan{static_cast<int>(row_blocks), static_cast<float>(args.scale * M_LOG2E),
-                  is_aligned(args)};
+  OPKILN_REQUIRE(std::max(args.keys(), args.y.numel() / args.value_size) <= INT32_MAX / 2,
+                 "on CUDA, there must be fewer than 2^30 keys, and queries in all heads");
+  const int64_t group = args.heads / args.key_heads;
+  const Problem problem{{args, args.query.data, &Head::query},
+                        {args, args.key.data, &Head::key, group},
+                        {args, args.value.data, &Head::value, group},
+                        {args, args.mask ? args.mask->data : nullptr, &Head::mask},
+                        {args, args.y.data, &Head::y},
+                        args.y.dtype,
+                        args.mask ? args.mask->dtype : DType::kOther,
+                        static_cast<int>(args.batches()),
+                        static_cast<int>(args.heads),
+                        static_cast<int>(group),
+                        static_cast<int>(args.queries()),
+                        static_cast<int>(args.keys()),
+                        static_cast<int>(args.head_size),
+                        static_cast<int>(args.value_size),
+                        static_cast<float>(args.scale * M_LOG2E),
+                        args.masked_result(),
+                        args.causal,
+                        is_aligned(args)};
   Queue queue{context};
   OPKILN_TRY(current_features(queue.features));
-  const auto attend_in = [&](auto zero) {
+  return visit_native(args.y.dtype, [&](auto zero) {
     using T = decltype(zero);
     const int64_t size = std::max(args.head_size, args.value_size);
-    if (size <= 32) return attend<T, 32>(queue, args, plan);
-    return size <= 64 ? attend<T, 64>(queue, args, plan)
-                      : attend<T, kLargestSize>(queue, args, plan);
-  };
-  return args.y.dtype == DType::kFloat32 ? attend_in(float{}) : visit_half(args.y.dtype, attend_in);
+    if (size <= 32) return attend<WarpProducts<T, 32>>(queue, problem);
+    if constexpr (!std::is_same_v<T, float>) {
+      if (queue.features.hopper) {
+        return size <= 64 ? attend<WarpgroupProducts<T, 64>>(queue, problem)
+                          : attend<WarpgroupProducts<T, kLargestSize>>(queue, problem);
+      }
+    }
+    return size <= 64 ? attend<WarpProducts<T, 64>>(queue, problem)
+                      : attend<WarpProducts<T, kLargestSize>>(queue, problem);
+  });
 }
 
 }  // namespace

@@ -28,19 +28,15 @@ struct SdpaArgs {
   bool nan_if_masked = false;
   TensorView y;
 
-  OPKILN_HOST_DEVICE int64_t batches() const { return query.size(0); }
-  OPKILN_HOST_DEVICE int64_t queries() const { return query.size(1); }
-  OPKILN_HOST_DEVICE int64_t keys() const { return key.size(-2); }
+  int64_t batches() const { return query.size(0); }
+  int64_t queries() const { return query.size(1); }
+  int64_t keys() const { return key.size(-2); }
 
   // How many of the first keys this query may see.
-  OPKILN_HOST_DEVICE int64_t keys_for(int64_t row) const {
-    return causal ? std::min(row + 1, keys()) : keys();
-  }
+  int64_t keys_for(int64_t row) const { return causal ? std::min(row + 1, keys()) : keys(); }
 
   // The result of a query that sees no key.
-  OPKILN_HOST_DEVICE float masked_result() const {
-    return nan_if_masked && keys() > 0 ? NAN : 0.0F;
-  }
+  float masked_result() const { return nan_if_masked && keys() > 0 ? NAN : 0.0F; }
 };
 
 // Where one head's rows lie in a tensor, in elements.
@@ -48,7 +44,7 @@ struct HeadRows {
   int64_t first;
   int64_t pitch;
 
-  OPKILN_HOST_DEVICE int64_t operator[](int64_t row) const { return first + row * pitch; }
+  int64_t operator[](int64_t row) const { return first + row * pitch; }
 };
 
 // One head of queries in one sequence, with all that it reads and writes.
@@ -60,7 +56,7 @@ struct Head {
   HeadRows mask = {};
 
   // `index` counts the heads of all sequences.
-  OPKILN_HOST_DEVICE Head(const SdpaArgs& args, int64_t index) {
+  Head(const SdpaArgs& args, int64_t index) {
     const int64_t batch = index / args.heads;
     const int64_t head = index % args.heads;
     const int64_t key_head = head / (args.heads / args.key_heads);
