@@ -270,7 +270,8 @@ class _Forward:
         # transformers keeps one more input, which no later token reads.
         inputs = torch.nn.functional.pad(history.mT, (1, 0))
         layer.update_conv_state(inputs.to(self._model.dtype))
-        layer.cumulative_length_linear.fill_(self._padding[0] + len(self._jobs[0].text))
+        if hasattr(layer, "cumulative_length_linear"):  # transformers 5.17 has none.
+            layer.cumulative_length_linear.fill_(self._padding[0] + len(self._jobs[0].text))
         for state in memory:
             layer.update_recurrent_state(state)
 
