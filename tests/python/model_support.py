@@ -91,8 +91,6 @@ LFM2 = {
     "block_auto_adjust_ff_dim": False,
 }
 RECURRENT = {"qwen3_5": ("qwen3_5_text", QWEN3_5), "lfm2": ("lfm2", LFM2)}
-# They need ops that have no CUDA kernel.
-CPU_ONLY = ("gemma2", "gemma4", "gemma4_12b")
 
 
 def tiny_model(family="llama3", **changes):
@@ -140,6 +138,10 @@ def worst_error(decoder, twin, prompt=270, steps=64, tokens=None):
         decoder.step(Batch.of([tokens[at]], at), caches) for at in range(prompt, len(tokens))
     ]
     return max(map(relative_error, torch.cat(logits), expected))
+
+
+def cache_of(result):
+    return result["cache"] if "cache" in result else result["past_key_values"]
 
 
 def logits_after(pool, sequence, text):

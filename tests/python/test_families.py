@@ -7,20 +7,22 @@ import pytest
 import torch
 from checkpoint_support import DATA, TOKENS
 from model_support import (
-    CPU_ONLY,
     FAMILIES,
+    RECURRENT,
     decoder_of,
     dequantized_twin,
+    logits_after,
     tiny_model,
     with_twin,
     worst_error,
 )
 
 import opkiln
+from opkiln._models.caches import Pool
 from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
-from support import FLOATS, needs_executorch, relative_error, run_runner
+from support import FLOATS, needs_cuda, needs_executorch, relative_error, run_runner
 
 
 def fused(model, context=334):
@@ -41,15 +43,30 @@ def calls_of(decoder, name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers_through_prefill_and_decode(family, device):
     model, twin = with_twin(tiny_model(family))
-    if family in CPU_ONLY and model.to(device).device.type == "cuda":
-        assert "CUDA" in decoder_of(model).why_not_fused.upper()
-        return
     decoder = fused(model.to(device))
     assert len(calls_of(decoder, "linear")) == (4 * 6 + 2 if family == "gemma4" else 2 * 4 + 1)
     assert worst_error(decoder, twin) < 3e-3  # The cache is float16.
     assert worst_error(decoder, twin, prompt=1, steps=3) < 3e-3
     with pytest.raises(ValueError, match="don't fit the context of 334"):
         decoder.step(Batch.of([1], 334), [Cache()])
+
+
+@needs_cuda
+@pytest.mark.parametrize("family", FAMILIES | RECURRENT)
+def test_a_conversation_reuses_its_prefix_on_cuda(family):
+    """The second turn rewrites the first one's answer and the tokens that opened it."""
+    model, twin = with_twin(tiny_model(family))
+    pool = Pool(fused(model.cuda(), 500))
+    text, reply = (torch.randint(203, (count,)).tolist() for count in (300, 40))
+    first = pool.open(text)
+    for token in torch.randint(203, (100,)).tolist():
+        logits_after(pool, first, text)
+        text.append(token)
+    pool.close(first)
+    second = pool.open(text := text[:296] + reply)
+    assert second.cached_tokens >= 292
+    expected = twin(torch.tensor([text])).logits[0, -1:]
+    assert relative_error(logits_after(pool, second, text), expected) < 3e-3
 
 
 @needs_executorch
@@ -174,7 +191,6 @@ def test_an_imported_model_runs_fused_in_the_runner(name, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_cast_model_stays_close(family, dtype, device):
     model, twin = with_twin(tiny_model(family))
-    device = "cpu" if family in CPU_ONLY else device
     assert worst_error(fused(model.to(device, dtype)), twin) < 16 * torch.finfo(dtype).eps
 
 

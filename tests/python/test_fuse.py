@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from model_support import CPU_ONLY, FAMILIES, tiny_model, with_twin
+from model_support import FAMILIES, cache_of, tiny_model, with_twin
 from text_support import trained_tokenizer
 
 import opkiln
@@ -38,13 +38,8 @@ def fused_generate(model, *args, **settings):
         return model.generate(*args, **SETTINGS | settings)
 
 
-def cache_of(result):
-    return result["cache"] if "cache" in result else result["past_key_values"]
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_and_the_returned_cache_are_those_of_before(family, device):
-    device = "cpu" if family in CPU_ONLY else device
     model, plain = pair(family, device)
     prompt = PROMPT.to(device)
     found, expected = (

@@ -8,7 +8,15 @@ import gguf
 import pytest
 import torch
 from checkpoint_support import DATA, rewrite_gguf
-from model_support import RECURRENT, decoder_of, logits_after, tiny_model, with_twin, worst_error
+from model_support import (
+    RECURRENT,
+    cache_of,
+    decoder_of,
+    logits_after,
+    tiny_model,
+    with_twin,
+    worst_error,
+)
 from safetensors.torch import load_file
 
 import opkiln
@@ -18,7 +26,7 @@ from opkiln._models.decoder import Batch, Cache
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
 from opkiln._ops import ops
-from support import needs_executorch, relative_error, run_runner
+from support import needs_cuda, needs_executorch, relative_error, run_runner
 
 each_family = pytest.mark.parametrize("family", RECURRENT)
 
@@ -33,13 +41,28 @@ def remembering(family, **changes):
 
 
 @each_family
-def test_logits_match_transformers_through_prefill_and_decode(family):
+def test_logits_match_transformers_through_prefill_and_decode(family, device):
     model, twin = with_twin(remembering(family))
-    decoder = decoder_of(model)
-    assert decoder.why_not_fused is None
+    decoder = FusedDecoder(spec_of(model.to(device)), 334)
     assert worst_error(decoder, twin) < 3e-3
     assert worst_error(decoder, twin, prompt=1, steps=5) < 3e-3
     assert worst_error(decoder_of(model.bfloat16()), twin) < 16 * torch.finfo(torch.bfloat16).eps
+
+
+def test_a_delta_net_with_whole_tiles_of_heads_has_one_product_for_its_inputs(device):
+    model, twin = with_twin(remembering("qwen3_5", linear_num_value_heads=16))
+    decoder = FusedDecoder(spec_of(model.to(device)), 334)
+    assert sum(call.op.name == "linear" for call in decoder.graph.calls) == 3 * 4 + 1
+    assert worst_error(decoder, twin, prompt=20, steps=4) < 3e-3
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_published_head_size_on_cuda(dtype):
+    """Only that one takes a prompt on the tensor cores."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 16}
+    model, twin = with_twin(remembering("qwen3_5", **sizes))
+    assert worst_error(decoder_of(model.to("cuda", dtype)), twin) < 16 * torch.finfo(dtype).eps
 
 
 @needs_executorch
@@ -57,9 +80,10 @@ def test_an_exported_program_matches_transformers(family, tmp_path):
 
 
 @each_family
-def test_sequences_take_a_step_together_and_reuse_their_prefixes(family):
+def test_sequences_take_a_step_together_and_reuse_their_prefixes(family, device):
     model, twin = with_twin(remembering(family))
-    pool, texts = Pool(decoder_of(model)), [torch.randint(203, (n,)).tolist() for n in (90, 1, 37)]
+    pool = Pool(FusedDecoder(spec_of(model.to(device)), 334))
+    texts = [torch.randint(203, (n,)).tolist() for n in (90, 1, 37)]
     sequences = [pool.open(text) for text in texts]
     for sequence, text in zip(sequences, texts, strict=True):
         logits_after(pool, sequence, text)
@@ -73,18 +97,19 @@ def test_sequences_take_a_step_together_and_reuse_their_prefixes(family):
 
 
 @each_family
-def test_generate_after_fuse_hands_back_a_cache_that_goes_on(family):
+def test_generate_after_fuse_hands_back_a_cache_that_goes_on(family, device):
     model, twin = with_twin(remembering(family))
-    plain, prompt = copy.deepcopy(model), torch.randint(3, 203, (1, 21))
+    plain, prompt = copy.deepcopy(model.to(device)), torch.randint(3, 203, (1, 21)).to(device)
     settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "opkiln")
         found = opkiln.fuse_(model).generate(prompt, return_dict_in_generate=True, **settings)
     assert torch.equal(found.sequences, plain.generate(prompt, **settings))
-    assert found.cache.get_seq_length() == 26
+    name = "cache" if "cache" in found else "past_key_values"
+    assert found[name].get_seq_length() == 26
     text = torch.cat([found.sequences, prompt[:, :3]], dim=1)
-    logits = model(text[:, 26:], cache=found.cache).logits
-    assert relative_error(logits, twin(text).logits[:, 26:]) < 3e-3
+    logits = model(text[:, 26:], **{name: found[name]}).logits
+    assert relative_error(logits, twin(text.cpu()).logits[:, 26:]) < 3e-3
 
     for it in (*model.modules(), *plain.modules()):
         if isinstance(it, torch.nn.Conv1d):
@@ -102,7 +127,7 @@ def test_generate_after_fuse_serves_a_padded_batch(family):
     expected = model.generate(prompts, **settings)
     found = opkiln.fuse_(model).generate(prompts, **settings)
     assert torch.equal(found.sequences, expected.sequences)
-    ours, theirs = (it.cache.layers[2].conv_states[0][..., 1:] for it in (found, expected))
+    ours, theirs = (cache_of(it).layers[2].conv_states[0][..., 1:] for it in (found, expected))
     assert relative_error(ours, theirs) < 3e-3
 
 
