@@ -1,9 +1,10 @@
-"""Calibration's KL divergence beside that of llama.cpp with an importance matrix.
+"""Calibration's KL divergence beside llama.cpp's with an importance matrix, and auto-round's.
 
     python bench/quality.py MODEL [MODEL ...] --work FOLDER [--llama-cpp SOURCE] [--plot FILE]
 
 Every step keeps its result in FOLDER, so a run goes on where the last one stopped. Delete a row's
-.json to measure it again. llama.cpp's rows need its llama-imatrix and llama-quantize to be built.
+.json to measure it again. llama.cpp's rows need its llama-imatrix and llama-quantize to be built,
+and auto-round's need its package.
 
 All models are scored as by ``opkiln eval``, on opkiln's kernels, which import a GGUF's weights
 without loss. All calibrate on the same windows of one text.
@@ -12,6 +13,7 @@ without loss. All calibrate on the same windows of one text.
 import argparse
 import fnmatch
 import functools
+import importlib.util
 import json
 import os
 import shutil
@@ -89,12 +91,24 @@ class Study:
             own = functools.partial(self._own, "--bits", bits, "--calibrate")
             yield f"opkiln {bits} bits", "opkiln, --bits", functools.partial(own, self._text)
             yield f"opkiln {bits} bits, self", 'opkiln, --bits, "self"', own
+            make = importlib.util.find_spec("auto_round") and functools.partial(self._tuned, bits)
+            yield f"auto-round {bits} bits", "auto-round", make
 
     def _own(self, *flags: Any) -> tuple[Path, Row]:
         path = self._folder / "opkiln"  # Each run replaces the last one's model.
         command = (sys.executable, "-m", "opkiln", "quantize", self._source, "-o", path)
         cost = run(*command, "--threads", self._threads, *flags)
         return path, cost | {"bytes": (path / "model.safetensors").stat().st_size}
+
+    def _tuned(self, bits: int) -> tuple[Path, Row]:
+        folder = self._folder / f"auto-round-{bits}"
+        torch.save(self._calibration_ids(), windows := self._folder / "windows.pt")
+        script = Path(__file__).with_name("quality_auto_round.py")
+        cost = run(sys.executable, script, self._source, windows, folder, "--bits", bits)
+        path = next(folder.rglob("model.safetensors")).parent
+        # It leaves the embedding and the output layer in float, which takes 16 bits.
+        tensors = {*opkiln.load_model(path).bfloat16().state_dict(keep_vars=True).values()}
+        return path, cost | {"bytes": sum(it.nbytes for it in tensors)}
 
     def _gguf(self, kind: str) -> tuple[Path, Row]:
         import gguf
