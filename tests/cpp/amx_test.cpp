@@ -1,9 +1,10 @@
-// The AMX product on a stand-in for its instructions. linear_test.cpp runs the processor's own.
+// The AMX products on a stand-in for their instructions. The ops' tests run the processor's own.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <string>
 
+#include "support/attention.h"
 #include "support/harness.h"
 #include "support/other_device.h"
 #include "support/weights.h"
@@ -20,12 +21,14 @@ class Amx : public ::testing::Test {
     if (levels_.empty()) GTEST_SKIP() << "this processor lacks avx2";
   }
 
-  void expect_reference(const Arguments& arguments, double absolute) const {
-    const Tensor expected = run("opkiln::linear", arguments).only();
+  void expect_reference(const Arguments& arguments, double absolute,
+                        const char* op = "opkiln::linear",
+                        const char* stand_in = "amx_stand_in::linear") const {
+    const Tensor expected = run(op, arguments).only();
     for (const Isa isa : levels_) {
-      const Tensor found = run("amx_stand_in::linear", arguments, isa).only();
+      const Tensor found = run(stand_in, arguments, isa).only();
       expect_close(found, expected, absolute);
-      EXPECT_TRUE(run("amx_stand_in::linear", arguments, isa, 7).only().same_bits(found));
+      EXPECT_TRUE(run(stand_in, arguments, isa, 7).only().same_bits(found));
     }
   }
 
@@ -82,6 +85,17 @@ TEST_F(Amx, WhatIsNotFiniteSpoilsOnlyItsOwnTokenOrRow) {
             << at;
       }
     }
+  }
+}
+
+TEST_F(Amx, AttentionIsWithinTheRoundingOfBFloat16) {
+  for (int seed = 0; seed < 20; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const int64_t queries = between(random, 1, seed % 5 == 0 ? 450 : 80);
+    const int64_t keys = between(random, 0, seed % 4 == 1 ? 300 : 70);
+    expect_reference(random_attention(random, queries, keys, pick(random, {3, 32, 70})), 6e-3,
+                     "opkiln::_sdpa", "amx_stand_in::sdpa");
   }
 }
 

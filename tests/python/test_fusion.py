@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import opkiln
 from opkiln import passes
+from opkiln._executorch.fusion.patterns import arguments_of
 from support import Calls, needs_executorch, operators_in, relative_error, runner_outputs
 
 attend = F.scaled_dot_product_attention
@@ -289,3 +290,15 @@ def test_a_program_convolves_as_many_rows_as_it_finds(tmp_path):
     assert "opkiln::_conv3x3" in operators_in(path)
     for scores in (torch.ones(3), -torch.ones(3)):
         assert_close(opkiln.load_program(path)(x, scores)[0], head(x, scores), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("activations", ["int8", "float"])
+def test_attention_may_round_only_what_is_already_coarse(activations):
+    module = nn.TransformerEncoderLayer(32, 4, 32, batch_first=True).eval()
+    with torch.no_grad():
+        program = torch.export.export(
+            quantized(module, activations=activations), (torch.randn(1, 5, 32),)
+        )
+        graph = passes.fuse_ops(program).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.opkiln._sdpa.default)
+    assert arguments_of(node)["may_round"] == (activations == "int8")

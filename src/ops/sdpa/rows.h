@@ -14,6 +14,11 @@ void read_floats(const TensorView& tensor, int64_t at, int64_t count, float* val
 
 void write_floats(const TensorView& tensor, int64_t at, int64_t count, const float* values);
 
+// As masked_fill does, -infinity hides even a NaN.
+OPKILN_ALWAYS_INLINE simd::F32 biased(simd::F32 score, simd::F32 bias) {
+  return bias == -INFINITY ? bias : score + bias;
+}
+
 // What to subtract from scores whose greatest is `most`. If all are masked, they stay -infinity.
 OPKILN_ALWAYS_INLINE simd::F32 shift_for(simd::F32 most) {
   return most == -INFINITY ? simd::F32{} : most;

@@ -104,6 +104,9 @@ OPKILN_OP(_sdpa, SdpaArgs) {
   op.scalar(&SdpaArgs::value_start, "value_start", "That of value's.").range(0, kLastColumn);
   op.scalar(&SdpaArgs::nan_if_masked, "nan_if_masked",
             "Whether a query that sees no key gives NaN, as softmax does, and not zeros.");
+  op.scalar(&SdpaArgs::may_round, "may_round",
+            "Whether the operands of both products may be rounded to bfloat16, as AMX needs.")
+      .defaults_to("False");
   op.output(&SdpaArgs::y, "y", "[B, L, heads * value_size]", dtype_of("query"),
             "Each token's heads, side by side.");
   op.check(check_sdpa);

@@ -26,6 +26,7 @@ struct SdpaArgs {
   int64_t key_start = 0;
   int64_t value_start = 0;
   bool nan_if_masked = false;
+  bool may_round = false;
   TensorView y;
 
   int64_t batches() const { return query.size(0); }

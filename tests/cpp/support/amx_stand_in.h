@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/linear/linear.h"
+#include "ops/sdpa/sdpa.h"
 
 namespace opkiln::testing {
 
@@ -9,5 +10,6 @@ struct AmxLinearArgs : ops::LinearArgs {
 };
 
 OPKILN_DECLARE_SIMD(Status amx_linear(const AmxLinearArgs& args, Context& context))
+OPKILN_DECLARE_SIMD(Status amx_sdpa(const ops::SdpaArgs& args, Context& context))
 
 }  // namespace opkiln::testing

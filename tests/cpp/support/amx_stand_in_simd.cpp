@@ -1,9 +1,10 @@
-// linear's AMX product on plain C++ in place of the tile instructions, as Intel's manual has them.
+// The AMX products on plain C++ in place of the tile instructions, as Intel's manual has them.
 #include <cstring>
 #include <stdexcept>
 
 #include "amx_stand_in.h"
 #include "kernels/cpu/amx_gemm.h"
+#include "ops/sdpa/tiles.h"
 #include "quant/cpu/matmul.h"
 
 namespace opkiln::testing::OPKILN_SIMD {
@@ -91,6 +92,10 @@ Status amx_linear(const AmxLinearArgs& args, Context& context) {
   return matmul_amx(args.x, quant::OPKILN_SIMD::PackedMatrix(weight),
                     args.activations == quant::Activations::kInt8, args.bias, args.y, context,
                     kernel);
+}
+
+Status amx_sdpa(const ops::SdpaArgs& args, Context& context) {
+  return ops::OPKILN_SIMD::sdpa_amx(args, context, cpu::amx_kernel_of<PlainTiles>());
 }
 
 }  // namespace opkiln::testing::OPKILN_SIMD

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from opkiln._base.checks import FLOATS
@@ -161,7 +162,8 @@ def _replace(node: Node, found: _Attention, call: Call) -> None:
     sizes = (int(heads), k.heads, int(head_size), int(value_size))
     scale = float(found.scale * q.factor * k.factor)
     settings = (scale, found.causal, q.start, k.start, v.start, found.nan_if_masked)
-    y = call(ops._sdpa.default, read(q), read(k), read(v), mask, *sizes, *settings)
+    may_round = all(_is_coarse(it.node) for it in (q, k, v))
+    y = call(ops._sdpa.default, read(q), read(k), read(v), mask, *sizes, *settings, may_round)
 
     if len(shape_of(node)) == 4:
         layout = _heads_in(shape_of(y), "tokens", (batch, heads, tokens, value_size), heads)
@@ -170,6 +172,13 @@ def _replace(node: Node, found: _Attention, call: Call) -> None:
         else:
             y = call(aten.transpose.int, call(aten.unflatten.int, y, 2, [sizes[0], -1]), 1, 2)
     node.replace_all_uses_with(y)
+
+
+def _is_coarse(node: Node) -> bool:
+    """Whether its values are already no finer than bfloat16."""
+    product = original(node)
+    is_int8 = is_call(product, ops.linear.default) and product.args[2] == "int8"
+    return is_int8 or dtype_of(node) == torch.bfloat16
 
 
 def _sources(operand: Node, may_scale: bool) -> Iterator[_Source]:

@@ -31,7 +31,6 @@ _FUNCTIONS = [
     ("gelu_tanh", (_mul, (_mul, "x", 0.5), (_add, _TANH, 1))),
 ]
 _GATES = ("silu", "gelu_tanh")  # Those that _swiglu has.
-# The arguments whose first dimension counts tiles of rows.
 
 
 def join_projections(rewriter: Rewriter) -> None:
