@@ -27,19 +27,15 @@ class Product {
     const int64_t workspace = worker_pitch<AmxStep>(
         panel_size + task_tokens_ * task_outputs_ / (sizeof(AmxStep) / sizeof(float)));
     AmxStep* workspaces = nullptr;
-    OPKILN_TRY(context.scratch(inputs_, ceil_div(x_.rows, kAmxBlock) * steps_));
+    AmxInputs inputs(x_, task_tokens_);
+    OPKILN_TRY(inputs.pack(prepare, context));
     OPKILN_TRY(
         context.scratch(workspaces, workspace * std::min<int64_t>(context.threads(), tasks)));
 
-    context.parallel_ranges(round_up(x_.rows, kAmxRows), 16384 / x_.columns,
-                            [&](int64_t begin, int64_t end) {
-                              for (int64_t token = begin; token < end; ++token)
-                                pack(token, prepare);
-                            });
     context.parallel_for(tasks, [&](int64_t task, int worker) {
       AmxStep* panel = workspaces + worker * workspace;
       kernel_.begin();
-      run_task(task / across * task_tokens_, task % across * task_outputs_, panel,
+      run_task(inputs, task / across * task_tokens_, task % across * task_outputs_, panel,
                reinterpret_cast<float*>(panel + panel_size), worker);
       kernel_.end();
     });
@@ -61,44 +57,9 @@ class Product {
   }
 
   int64_t tokens_from(int64_t first) const { return std::min(task_tokens_, x_.rows - first); }
-  int steps_from(int64_t input) const {
-    return static_cast<int>(std::min<int64_t>(kAmxChunkSteps, steps_ - input / kAmxDepth));
-  }
 
-  // [task's tokens][chunk][block of tokens][step], so that a task reads one stream.
-  AmxStep* chunk_of(int64_t token, int64_t input) const {
-    const int64_t first = token / task_tokens_ * task_tokens_;
-    return inputs_ + first / kAmxBlock * steps_ +
-           input / kAmxDepth * ceil_div(tokens_from(first), kAmxBlock) +
-           (token - first) / kAmxBlock * steps_from(input);
-  }
-
-  // Past the last token, a tile's rows are zero.
-  void pack(int64_t token, PrepareValues* prepare) const {
-    const bool is_ready = x_.dtype == DType::kBFloat16 && x_.order == nullptr && prepare == nullptr;
-    for (int64_t input = 0; input < x_.columns; input += kAmxChunk) {
-      const int count = steps_from(input) * kAmxDepth;
-      AmxStep* const steps = chunk_of(token, input);
-      const auto row = [&](int k) {
-        return reinterpret_cast<BFloat16*>(
-            steps[k / kAmxDepth].tiles[token / kAmxRows % 2].pairs[token % kAmxRows]);
-      };
-      if (is_ready && token < x_.rows && input + count <= x_.columns) {
-        const BFloat16* source = static_cast<const BFloat16*>(x_.data) + token * x_.columns + input;
-        for (int k = 0; k < count; k += kAmxDepth) std::memcpy(row(k), source + k, 64);
-        continue;
-      }
-      alignas(64) float values[kAmxChunk];
-      x_.load(token, token < x_.rows ? input : x_.columns, count, values);
-      if (prepare != nullptr) prepare(values, count);
-      for (int k = 0; k < count; k += simd::kLanes) {
-        simd::store(row(k) + k % kAmxDepth, simd::load(values + k));
-      }
-    }
-  }
-
-  void run_task(int64_t first_token, int64_t first_output, AmxStep* panel, float* sums,
-                int worker) const {
+  void run_task(const AmxInputs& inputs, int64_t first_token, int64_t first_output, AmxStep* panel,
+                float* sums, int worker) const {
     const int64_t tokens = tokens_from(first_token);
     const int64_t outputs = std::min(task_outputs_, y_.columns - first_output);
     const auto sums_at = [&](int64_t token, int64_t output) {
@@ -116,10 +77,10 @@ class Product {
       for (int64_t output = 0; output < outputs; output += kAmxStrip) {
         weights_.fill(first_output + output, input, depth, panel_at(output), worker);
       }
-      call.steps = steps_from(input);
+      call.steps = inputs.steps_from(input);
       call.adds = input > 0;
       for (int64_t token = 0; token < tokens; token += kAmxBlock) {
-        call.x = chunk_of(first_token + token, input);
+        call.x = inputs.chunk_of(first_token + token, input);
         call.is_half = tokens - token <= kAmxRows;
         call.upcoming = reinterpret_cast<uintptr_t>(call.x + call.steps);
         for (int64_t output = 0; output < outputs; output += kAmxBlock) {
@@ -141,10 +102,8 @@ class Product {
   const std::optional<TensorView>& bias_;
   const FloatRows& y_;
   const AmxKernel& kernel_;
-  const int64_t steps_ = ceil_div(x_.columns, kAmxDepth);
   int64_t task_tokens_ = 0;
   int64_t task_outputs_ = 0;
-  AmxStep* inputs_ = nullptr;
 };
 
 class RoundedPanels final : public PairSource {
@@ -183,6 +142,40 @@ class RoundedPanels final : public PairSource {
 };
 
 }  // namespace
+
+Status AmxInputs::pack(PrepareValues* prepare, Context& context) {
+  OPKILN_TRY(context.scratch(inputs_, ceil_div(x_.rows, kAmxBlock) * steps_));
+  context.parallel_ranges(round_up(x_.rows, kAmxRows), 16384 / x_.columns,
+                          [&](int64_t begin, int64_t end) {
+                            for (int64_t token = begin; token < end; ++token)
+                              pack_token(token, prepare);
+                          });
+  return Status::success();
+}
+
+// Past the last token, a tile's rows are zero.
+void AmxInputs::pack_token(int64_t token, PrepareValues* prepare) const {
+  const bool is_ready = x_.dtype == DType::kBFloat16 && x_.order == nullptr && prepare == nullptr;
+  for (int64_t input = 0; input < x_.columns; input += kAmxChunk) {
+    const int count = steps_from(input) * kAmxDepth;
+    AmxStep* const steps = chunk_of(token, input);
+    const auto row = [&](int k) {
+      return reinterpret_cast<BFloat16*>(
+          steps[k / kAmxDepth].tiles[token / kAmxRows % 2].pairs[token % kAmxRows]);
+    };
+    if (is_ready && token < x_.rows && input + count <= x_.columns) {
+      const BFloat16* source = static_cast<const BFloat16*>(x_.data) + token * x_.columns + input;
+      for (int k = 0; k < count; k += kAmxDepth) std::memcpy(row(k), source + k, 64);
+      continue;
+    }
+    alignas(64) float values[kAmxChunk];
+    x_.load(token, token < x_.rows ? input : x_.columns, count, values);
+    if (prepare != nullptr) prepare(values, count);
+    for (int k = 0; k < count; k += simd::kLanes) {
+      simd::store(row(k) + k % kAmxDepth, simd::load(values + k));
+    }
+  }
+}
 
 Status amx_gemm(const FloatRows& x, PrepareValues* prepare, const PairSource& weights,
                 const std::optional<TensorView>& bias, const FloatRows& y, Context& context,

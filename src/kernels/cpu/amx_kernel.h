@@ -34,6 +34,9 @@ struct AmxCall {
   // Each step prefetches this many more bytes into L2.
   uintptr_t upcoming;
   int upcoming_bytes;
+  // A thread's sums may stay in its tiles from one call to the next, in place of `adds`.
+  bool resumes = false;
+  bool pauses = false;
 };
 
 struct AmxKernel {
@@ -55,7 +58,7 @@ void multiply(const AmxCall& call) {
     Tiles::template load<1>(first + kAmxRows, kPitch);
     if (!IsHalf) Tiles::template load<2>(second, kPitch);
     if (!IsHalf) Tiles::template load<3>(second + kAmxRows, kPitch);
-  } else {
+  } else if (!call.resumes) {
     Tiles::template zero<0>();
     Tiles::template zero<1>();
     if (!IsHalf) Tiles::template zero<2>();
@@ -81,6 +84,7 @@ void multiply(const AmxCall& call) {
       __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
     }
   }
+  if (call.pauses) return;
   Tiles::template store<0>(first, kPitch);
   Tiles::template store<1>(first + kAmxRows, kPitch);
   if (!IsHalf) Tiles::template store<2>(second, kPitch);
