@@ -91,7 +91,9 @@ def test_every_kernel_takes_every_form(bits, form):
     check_every_kernel(bits, form)
 
 
-@pytest.mark.parametrize("form", [*(it for it in FORMS if "zero" not in it), "nf4", "iq4_xs_super", "nvfp4_super"])
+@pytest.mark.parametrize(
+    "form", [*(it for it in FORMS if "zero" not in it), "nf4", "iq4_xs_super", "nvfp4_super"]
+)
 def test_every_kernel_takes_levels(form):
     check_every_kernel(4, form, levels=4 * torch.randn(16))
 
