@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from model_support import tiny_model, with_twin
+from model_support import tiny_model
 
 import opkiln
 from opkiln._executorch.devices import left_on_cpu
@@ -65,10 +65,12 @@ def ids(count, seed):
 
 def exported(family, folder, context):
     """The model is on the CPU when it is exported."""
-    model, twin = with_twin(tiny_model(family, max_position_embeddings=context))
-    opkiln.LanguageModel(model, context=context).export(path := folder / "model.pte", "cuda")
+    model = tiny_model(family, max_position_embeddings=context)
+    opkiln.quantize_(model, activations="float")
+    on_cpu = opkiln.LanguageModel(model, context=context)
+    on_cpu.export(path := folder / "model.pte", "cuda")
     assert left_on_cpu(find_needs(path)) == {}
-    return model, twin, path
+    return model, on_cpu, path
 
 
 def in_runner(path, prompt, *flags):
@@ -123,7 +125,7 @@ def text_app(tmp_path_factory):
 @pytest.mark.parametrize(("family", "long"), [("qwen3_5", 20), ("ministral", 2400)])
 def test_a_conversation_goes_back_to_a_snapshot(family, long, text_app, tmp_path):
     """A ring goes back 2,048 tokens, so only a longer answer puts its prompt out of reach."""
-    _, twin, path = exported(family, tmp_path, 4096)
+    _, on_cpu, path = exported(family, tmp_path, 4096)
     first = ids(200, 0)
     requests = [(long, first), (6, first[:-3] + ids(40, 1)), (6, first[:-3] + ids(9, 2))]
     model = opkiln.LanguageModel(path)
@@ -134,8 +136,7 @@ def test_a_conversation_goes_back_to_a_snapshot(family, long, text_app, tmp_path
     for answers in ([[it.cached_tokens, *it.tokens] for it in runs], in_cpp):
         assert answers[1][0] >= 128
         for (count, prompt), (_, *tokens) in zip(requests, answers, strict=True):
-            with torch.no_grad():
-                logits = twin(torch.tensor([prompt + tokens[:-1]])).logits[0, -count:]
+            logits = on_cpu.logits(prompt + tokens[:-1])[-count:]
             assert (logits.amax(1) - logits[range(count), tokens]).max() < 0.3
 
 
@@ -144,19 +145,22 @@ def test_an_encoders_layers_are_one_call(tmp_path):
 
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
     encoder = BertModel(BertConfig(num_hidden_layers=2, vocab_size=48, **sizes)).eval().encoder
+    torch.manual_seed(0)
+    for parameter in encoder.parameters():  # Large enough for attention to be sharp.
+        torch.nn.init.normal_(parameter, *((0, 0.1) if parameter.dim() == 2 else (1, 0.2)))
     opkiln.quantize_(encoder, activations="float")
     x, path = torch.randn(1, 40, 128).bfloat16(), tmp_path / "encoder.pte"
     shapes = ({1: torch.export.Dim("tokens", max=40)},)
     opkiln.export(encoder.bfloat16(), x[:, :5], path, shapes, [], device="cuda")
     needs = find_needs(path)
     assert all(it.is_delegated or it.name == "OpkilnCuda" for it in needs)
-    assert left_on_cpu(needs) == {}
     program = opkiln.load_program(path)
     # More shapes than it keeps CUDA graphs for, each run directly, recorded and replayed.
     for count in [*range(3, 40, 4), 3]:
         direct, *again = (program(x[:, :count])[0] for _ in range(3))
         assert relative_error(direct, encoder(x[:, :count])[0]) < 0.02
         assert all(map(direct.equal, again))
+    assert left_on_cpu(needs) == {}
 
 
 @pytest.fixture(scope="module")
