@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +58,7 @@ class Program:
         self.traced_outputs(method)
         if len(inputs) != (count := self._traced[method][0]):
             raise TypeError(f"{self._path} takes {count} inputs, got {len(inputs)}")
-        words, alive = array.array("q"), []
-        try:
-            for value in inputs:
-                alive.append(write_value(value, words))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{self._name_input(len(alive), method)} {error}") from None
-        return self._ask("run", self._handle, _spell(method), *words.buffer_info(), method=method)
+        return self._send("run", _spell(method), inputs, method)
 
     def traced_outputs(self, method: str = "forward") -> list[Any]:
         """A method's outputs as export saw them: meta tensors, each of its largest shape."""
@@ -97,12 +92,36 @@ class Program:
     def _restore_state(self, snapshot: int) -> None:
         self._ask("restore_state", self._handle, snapshot)
 
+    def _can_follow(self, op: str) -> bool:
+        """This and the next three are those of src/runtimes/executorch/program/program.h."""
+        return bool(self._ask("can_follow", self._handle, op.encode())[0])
+
+    def _start(self, *inputs: Any, is_fed: bool) -> None:
+        self._send("start", is_fed, inputs)
+
+    def _follow(self, op: str, *others: Any) -> None:
+        self._send("follow", op.encode(), others)
+
+    def _collect(self) -> Any:
+        return self._ask("collect", self._handle)[0]
+
+    def _send(
+        self, action: str, first: Any, inputs: Sequence[Any], method: str = "forward"
+    ) -> list[Any]:
+        words, alive = array.array("q"), []
+        try:
+            for value in inputs:
+                alive.append(write_value(value, words))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self._name_input(len(alive), method)} {error}") from None
+        return self._ask(action, self._handle, first, *words.buffer_info(), method=method)
+
     def _ask(self, action: str, *arguments: Any, method: str = "") -> list[Any]:
         with self._lock:
             failure = getattr(self._adapter, f"opkiln_program_{action}")(self._reply, *arguments)
             if failure is None:
                 address, count = self._reply
-                return read_values(address, count, "cpu" if action == "run" else "meta")
+                return read_values(address, count, "meta" if action == "load" else "cpu")
         kind, index, text = failure.decode(errors="replace").split(" ", 2)
         if kind in _INPUT_ERRORS:
             raise _INPUT_ERRORS[kind](f"{self._name_input(int(index), method)} {text}")

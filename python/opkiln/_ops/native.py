@@ -107,6 +107,10 @@ def executorch_adapter() -> ctypes.CDLL:
                 "opkiln_program_state_bytes": [ctypes.c_void_p] * 2,
                 "opkiln_program_save_state": [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2,
                 "opkiln_program_restore_state": [ctypes.c_void_p] * 2 + [ctypes.c_int64],
+                "opkiln_program_can_follow": [ctypes.c_void_p] * 3,
+                "opkiln_program_start": [ctypes.c_void_p] * 2 + [ctypes.c_bool, *_ARRAY],
+                "opkiln_program_follow": [ctypes.c_void_p] * 3 + [*_ARRAY],
+                "opkiln_program_collect": [ctypes.c_void_p] * 2,
                 "opkiln_program_run": [ctypes.c_void_p] * 4 + [ctypes.c_size_t],
             },
         )

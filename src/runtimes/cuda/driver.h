@@ -24,6 +24,10 @@
   F(cuStreamCreate, void**, unsigned)                               \
   F(cuStreamDestroy_v2, void*)                                      \
   F(cuStreamSynchronize, void*)                                     \
+  F(cuEventCreate, void**, unsigned)                                \
+  F(cuEventDestroy_v2, void*)                                       \
+  F(cuEventRecord, void*, void*)                                    \
+  F(cuEventSynchronize, void*)                                      \
   F(cuStreamBeginCapture_v2, void*, int)                            \
   F(cuStreamEndCapture, void*, void**)                              \
   F(cuGraphInstantiateWithFlags, void**, void*, unsigned long long) \
@@ -35,6 +39,7 @@ namespace opkiln::cuda {
 
 inline constexpr int kComputeCapabilityMajor = 75;
 inline constexpr unsigned kNonBlockingStream = 1;
+inline constexpr unsigned kUntimedEvent = 2;
 inline constexpr int kThreadLocalCapture = 1;
 
 // Each returns 0, or the number of an error.

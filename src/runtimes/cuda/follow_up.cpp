@@ -7,19 +7,40 @@
 
 namespace opkiln::cuda {
 
-Status FollowUp::call(const core::Operator& op, const std::vector<TensorView>& others,
-                      TensorView& output) {
+FollowUp::~FollowUp() { static_cast<void>(graph_.wait()); }
+
+Status FollowUp::launch(const core::Operator& op, const std::vector<TensorView>& others) {
   const CurrentGpu gpu;
   OPKILN_TRY(gpu.status());
-  const Status status = launch(op, others, output);
-  const Status finished = graph_.wait();
+  if (landed_ == nullptr) {
+    void* event = nullptr;
+    OPKILN_TRY(check(driver().cuEventCreate(&event, kUntimedEvent), "make an event"));
+    landed_.reset(event);
+  }
+  result_ = {};
   scratch_.rewind();
-  scratch_.trim();
-  return status.ok() ? finished : status;
+  TensorView result;
+  OPKILN_TRY(call(op, others, result));
+  const int64_t bytes = bytes_of(result);
+  if (landing_.bytes < bytes) {
+    OPKILN_TRY(graph_.wait());  // An earlier one may be on its way.
+    OPKILN_TRY(allocate_pinned(bytes, "results", landing_));
+  }
+  OPKILN_TRY(graph_.transfer(landing_.data, result.data, bytes));
+  OPKILN_TRY(check(driver().cuEventRecord(landed_.get(), stream()), "record an event"));
+  result_ = result;
+  return Status::success();
 }
 
-Status FollowUp::launch(const core::Operator& op, const std::vector<TensorView>& others,
-                        TensorView& output) {
+Status FollowUp::collect(TensorView& output) {
+  OPKILN_REQUIRE(result_.data != nullptr, "no op has followed the graph");
+  const CurrentGpu gpu;
+  output = placed(result_, Device::kCpu, landing_.data);
+  return check(driver().cuEventSynchronize(landed_.get()), "finish the GPU's work");
+}
+
+Status FollowUp::call(const core::Operator& op, const std::vector<TensorView>& others,
+                      TensorView& output) {
   OPKILN_REQUIRE(!graph_.outputs().empty() && graph_.outputs()[0].rank < kMaxRank,
                  "the graph has left no result");
   std::vector<TensorView> inputs = {graph_.outputs()[0]};
@@ -43,12 +64,8 @@ Status FollowUp::launch(const core::Operator& op, const std::vector<TensorView>&
     }
   }
   OPKILN_TRY(core::call(op, frame, *this, Isa::kReference));
-
-  const TensorView& result = *frame.find<TensorView>(op.args.back());
-  const int64_t bytes = bytes_of(result);
-  if (landing_.bytes < bytes) OPKILN_TRY(allocate_pinned(bytes, "results", landing_));
-  output = placed(result, Device::kCpu, landing_.data);
-  return graph_.transfer(landing_.data, result.data, bytes);
+  output = *frame.find<TensorView>(op.args.back());
+  return Status::success();
 }
 
 Status FollowUp::place(TensorView& view) {

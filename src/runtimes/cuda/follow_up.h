@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "core/call.h"
@@ -11,14 +12,20 @@ namespace opkiln::cuda {
 class FollowUp final : private core::Host {
  public:
   explicit FollowUp(GraphHost& graph) : graph_(graph) {}
+  ~FollowUp();
 
   // The op's leading inputs are the graph's first result as a batch of one, then `others`, which
-  // are on the CPU. Its one output arrives on the CPU, and lasts until the next call.
-  Status call(const core::Operator& op, const std::vector<TensorView>& others, TensorView& output);
+  // are on the CPU. It doesn't wait.
+  Status launch(const core::Operator& op, const std::vector<TensorView>& others);
+
+  // The op's one output, on the GPU. It has no data before a launch, and lasts until the next.
+  const TensorView& result() const { return result_; }
+
+  // The same on the CPU. It waits for that, and for nothing that was launched later.
+  Status collect(TensorView& output);
 
  private:
-  Status launch(const core::Operator& op, const std::vector<TensorView>& others,
-                TensorView& output);
+  Status call(const core::Operator& op, const std::vector<TensorView>& others, TensorView& output);
   Status place(TensorView& view);
 
   Status allocate_output(int /*index*/, TensorView& view) override { return place(view); }
@@ -32,7 +39,9 @@ class FollowUp final : private core::Host {
 
   GraphHost& graph_;
   Scratch scratch_{Device::kCuda};
+  TensorView result_ = {};
   Memory landing_;
+  std::unique_ptr<void, Release<&Driver::cuEventDestroy_v2>> landed_;
 };
 
 }  // namespace opkiln::cuda

@@ -93,14 +93,14 @@ Status GraphHost::run(const std::vector<TensorView>& inputs, Isa isa,
     is_replay = find_recording(shapes, isa);
     OPKILN_TRY(is_replay ? replay() : run_calls(isa));
     if (!is_replay) last_shapes_ = std::move(shapes);
-    return holds_results_ ? Status::success() : deliver(place_output);
+    return shortcuts_.holds_results ? Status::success() : deliver(place_output);
   };
   cpu_scratch_.trim();
   if (device_ == Device::kCpu) return steps();
   const CurrentGpu gpu;
   OPKILN_TRY(gpu.status());
   const Status status = steps();
-  if (holds_results_ && is_replay && status.ok()) return status;
+  if (shortcuts_.holds_results && is_replay && status.ok()) return status;
   const Status finished = wait();
   if (gpu_scratch_.trim()) recordings_.clear();
   return status.ok() ? finished : status;
@@ -117,7 +117,12 @@ Status GraphHost::bind_inputs(const std::vector<TensorView>& inputs, Shapes& sha
     shapes.insert(shapes.end(), given.sizes, given.sizes + given.rank);
     const bool crosses = on_gpu.data != nullptr;
     OPKILN_TRY(executor_->bind({value}, crosses ? placed(given, device_, on_gpu.data) : given));
-    if (crosses) OPKILN_TRY(transfer(on_gpu.data, given.data, bytes_of(given)));
+    const TensorView* other = index == 0 ? shortcuts_.first_input : nullptr;
+    OPKILN_REQUIRE(other == nullptr || (crosses && other->dtype == given.dtype &&
+                                        other->data != nullptr && other->numel() >= given.numel()),
+                   "the GPU holds nothing that can be its first input");
+    const void* source = other != nullptr ? other->data : given.data;
+    if (crosses) OPKILN_TRY(transfer(on_gpu.data, source, bytes_of(given)));
   }
   return Status::success();
 }

@@ -30,8 +30,14 @@ class GraphHost : public graph::Host {
   // `inputs` are on the CPU. Once it returns, the GPU has finished.
   Status run(const std::vector<TensorView>& inputs, Isa isa, const PlaceOutput& place_output);
 
-  // While it holds them, a run places no outputs, and may return before the GPU has finished.
-  void hold_results(bool holds) { holds_results_ = holds; }
+  // How a run keeps its tensors on the GPU.
+  struct Shortcuts {
+    // It places no outputs, and may return before the GPU has finished.
+    bool holds_results = false;
+    // Its first input takes its values from the start of this.
+    const TensorView* first_input = nullptr;
+  };
+  void set_shortcuts(const Shortcuts& shortcuts) { shortcuts_ = shortcuts; }
   const std::vector<TensorView>& outputs() const { return outputs_; }
 
   // These three are for a graph on the GPU.
@@ -91,7 +97,7 @@ class GraphHost : public graph::Host {
   Scratch gpu_scratch_{Device::kCuda};
   std::unique_ptr<void, Release<&Driver::cuStreamDestroy_v2>> stream_;
   std::vector<TensorView> outputs_;
-  bool holds_results_ = false;
+  Shortcuts shortcuts_;
 
   bool can_record_ = false;
   Shapes last_shapes_;                 // Of the last run, unless that was a replay.

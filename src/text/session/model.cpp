@@ -67,7 +67,8 @@ const float* TextModel::step(const int64_t* tokens, int64_t count, int64_t posit
 }
 
 const int64_t* TextModel::sample_held(const std::vector<Tensor>& others) {
-  return static_cast<const int64_t*>(program_.follow("forward", kSampleRows, others).data);
+  program_.follow("forward", kSampleRows, others);
+  return static_cast<const int64_t*>(program_.collect("forward").data);
 }
 
 template <class T>

@@ -27,6 +27,7 @@ OPKILN_CUDA_DRIVER(OPKILN_COMPARE)
 
 static_assert(kComputeCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(kNonBlockingStream == CU_STREAM_NON_BLOCKING);
+static_assert(kUntimedEvent == CU_EVENT_DISABLE_TIMING);
 static_assert(kThreadLocalCapture == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
 
 }  // namespace opkiln::cuda

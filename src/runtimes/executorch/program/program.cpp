@@ -239,15 +239,19 @@ bool Program::can_follow(const std::string& method, const std::string& op) {
   return resident(method).can_follow(op);
 }
 
-void Program::start(const std::string& method, const std::vector<Value>& inputs) {
-  const Resident::Holding holding(resident(method));
+void Program::start(const std::string& method, const std::vector<Value>& inputs, bool is_fed) {
+  const Resident::Holding holding(resident(method), is_fed);
   run(method, inputs);
 }
 
-Tensor Program::follow(const std::string& method, const std::string& op,
-                       const std::vector<Tensor>& others) {
+void Program::follow(const std::string& method, const std::string& op,
+                     const std::vector<Tensor>& others) {
+  parts_->require(resident(method).follow(op, others));
+}
+
+Tensor Program::collect(const std::string& method) {
   Tensor output = {};
-  parts_->require(resident(method).follow(op, others, output));
+  parts_->require(resident(method).collect(output));
   return output;
 }
 

@@ -54,12 +54,15 @@ class OPKILN_EXPORT Program {
   // The outputs last until the method's next call.
   std::vector<Value> run(const std::string& method, const std::vector<Value>& inputs);
 
-  // Whether a method is one graph on a GPU, behind which `op` can run there. Then these two may
-  // take the place of `run`. The op takes the method's result as a batch of one, and then `others`.
+  // Whether a method is one graph on a GPU, behind which `op` can run there. Then the next three
+  // may take the place of `run`, so that a large result such as logits never leaves the GPU.
   bool can_follow(const std::string& method, const std::string& op);
-  void start(const std::string& method, const std::vector<Value>& inputs);
-  Tensor follow(const std::string& method, const std::string& op,
-                const std::vector<Tensor>& others);
+  // Launches the method. If it `is_fed`, its first input gets its values from the op's last output.
+  void start(const std::string& method, const std::vector<Value>& inputs, bool is_fed = false);
+  // Launches the op, on the method's result as a batch of one and then on `others`.
+  void follow(const std::string& method, const std::string& op, const std::vector<Tensor>& others);
+  // Waits for the op's output, which lasts until the next `follow`.
+  Tensor collect(const std::string& method);
 
  private:
   struct Parts;

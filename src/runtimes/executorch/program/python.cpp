@@ -35,6 +35,12 @@ Value read_value(const int64_t*& word) {
 }
 // NOLINTEND(performance-no-int-to-ptr)
 
+std::vector<Value> read_values(const int64_t* words, size_t count) {
+  std::vector<Value> values;
+  for (const int64_t* end = words + count; words < end;) values.push_back(read_value(words));
+  return values;
+}
+
 void write_value(const Value& value) {
   const auto add = [](auto... words) { (reply.push_back(words), ...); };
   add(value.index());
@@ -102,7 +108,12 @@ OPKILN_EXPORT const char* opkiln_program_load(int64_t* result, Program* program,
   });
 }
 
-// These three concern the state of forward.
+OPKILN_EXPORT const char* opkiln_program_run(int64_t* result, Program* program, const char* method,
+                                             const int64_t* words, size_t count) {
+  return answer(result, [&] { return program->run(method, read_values(words, count)); });
+}
+
+// The rest concern forward, and are as in Program.
 OPKILN_EXPORT const char* opkiln_program_state_bytes(int64_t* result, Program* program) {
   return answer(result, [&] { return std::vector<Value>{program->state_bytes("forward")}; });
 }
@@ -123,13 +134,31 @@ OPKILN_EXPORT const char* opkiln_program_restore_state(int64_t* result, Program*
   });
 }
 
-OPKILN_EXPORT const char* opkiln_program_run(int64_t* result, Program* program, const char* method,
-                                             const int64_t* words, size_t count) {
+OPKILN_EXPORT const char* opkiln_program_can_follow(int64_t* result, Program* program,
+                                                    const char* op) {
+  return answer(result, [&] { return std::vector<Value>{program->can_follow("forward", op)}; });
+}
+
+OPKILN_EXPORT const char* opkiln_program_start(int64_t* result, Program* program, bool is_fed,
+                                               const int64_t* words, size_t count) {
   return answer(result, [&] {
-    std::vector<Value> inputs;
-    for (const int64_t* end = words + count; words < end;) inputs.push_back(read_value(words));
-    return program->run(method, inputs);
+    program->start("forward", read_values(words, count), is_fed);
+    return std::vector<Value>();
   });
+}
+
+OPKILN_EXPORT const char* opkiln_program_follow(int64_t* result, Program* program, const char* op,
+                                                const int64_t* words, size_t count) {
+  return answer(result, [&] {
+    std::vector<Tensor> others;
+    for (const Value& value : read_values(words, count)) others.push_back(std::get<Tensor>(value));
+    program->follow("forward", op, others);
+    return std::vector<Value>();
+  });
+}
+
+OPKILN_EXPORT const char* opkiln_program_collect(int64_t* result, Program* program) {
+  return answer(result, [&] { return std::vector<Value>{program->collect("forward")}; });
 }
 }
 

@@ -32,12 +32,13 @@ Status Resident::copy(void* target, const void* source, int64_t bytes) {
   return cuda::copy(device(), target, source, bytes);
 }
 
-Resident::Holding::Holding(const Resident& resident) : graph_(resident.on_gpu_) {
-  if (graph_ != nullptr) graph_->hold_results(true);
+Resident::Holding::Holding(const Resident& resident, bool is_fed) : graph_(resident.on_gpu_) {
+  if (!resident.follow_up_) return;
+  graph_->set_shortcuts({true, is_fed ? &resident.follow_up_->result() : nullptr});
 }
 
 Resident::Holding::~Holding() {
-  if (graph_ != nullptr) graph_->hold_results(false);
+  if (graph_ != nullptr) graph_->set_shortcuts({});
 }
 
 bool Resident::can_follow(const std::string& op) const {
@@ -46,7 +47,7 @@ bool Resident::can_follow(const std::string& op) const {
          core::select_kernel(*found, Device::kCuda, Isa::kReference) != nullptr;
 }
 
-Status Resident::follow(const std::string& op, const std::vector<Tensor>& others, Tensor& output) {
+Status Resident::follow(const std::string& op, const std::vector<Tensor>& others) {
   OPKILN_REQUIRE(follow_up_ && can_follow(op), "%s can't follow it on a GPU", op.c_str());
   std::vector<TensorView> views;
   for (const Tensor& tensor : others) {
@@ -58,8 +59,13 @@ Status Resident::follow(const std::string& op, const std::vector<Tensor>& others
     std::copy(tensor.shape.begin(), tensor.shape.end(), view.sizes);
     core::set_contiguous_strides(view);
   }
+  return follow_up_->launch(*registry().find(op), views);
+}
+
+Status Resident::collect(Tensor& output) {
+  OPKILN_REQUIRE(follow_up_, "it is not on a GPU");
   TensorView result;
-  OPKILN_TRY(follow_up_->call(*registry().find(op), views, result));
+  OPKILN_TRY(follow_up_->collect(result));
   output = {to_scalar_type(result.dtype), {result.sizes, result.sizes + result.rank}, result.data};
   return Status::success();
 }

@@ -26,7 +26,7 @@ class Resident {
   // While one exists, a result on the GPU stays there.
   class Holding {
    public:
-    explicit Holding(const Resident& resident);
+    Holding(const Resident& resident, bool is_fed);
     ~Holding();
     Holding(const Holding&) = delete;
     Holding& operator=(const Holding&) = delete;
@@ -36,7 +36,8 @@ class Resident {
   };
 
   bool can_follow(const std::string& op) const;
-  Status follow(const std::string& op, const std::vector<Tensor>& others, Tensor& output);
+  Status follow(const std::string& op, const std::vector<Tensor>& others);
+  Status collect(Tensor& output);
 
  private:
   Device device() const { return on_gpu_ != nullptr ? Device::kCuda : Device::kCpu; }
