@@ -14,6 +14,8 @@ from opkiln._executorch.needs import find_needs
 from opkiln._graph.graph import Value
 from opkiln._graph.recorder import record
 from opkiln._ops import native
+from opkiln._text.answer import Answer
+from opkiln._text.generation import Generation, Request
 from support import (
     ROOT,
     needs_cuda,
@@ -63,11 +65,11 @@ def ids(count, seed):
     return random.Random(seed).choices(range(203), k=count)
 
 
-def exported(family, folder, context):
+def exported(family, folder, context, **options):
     """The model is on the CPU when it is exported."""
     model = tiny_model(family, max_position_embeddings=context)
     opkiln.quantize_(model, activations="float")
-    on_cpu = opkiln.LanguageModel(model, context=context)
+    on_cpu = opkiln.LanguageModel(model, context=context, **options)
     on_cpu.export(path := folder / "model.pte", "cuda")
     assert left_on_cpu(find_needs(path)) == {}
     return model, on_cpu, path
@@ -89,18 +91,47 @@ def test_a_language_model_gives_pytorchs_tokens(family, tmp_path):
     assert opkiln.LanguageModel(path).generate(prompt, 40, ignore_stop=True).tokens == expected
 
 
-def test_opkiln_run_samples_on_the_gpu_as_python_does(tmp_path):
-    path, prompt = exported("llama3", tmp_path, 64)[2], ids(9, 0)
+def test_a_seed_draws_pytorchs_tokens(tmp_path):
+    """With an int8 cache. An answer that is scored needs its logits on the CPU."""
+    model, _, path = exported("llama2", tmp_path, 64, cache_dtype="int8")
     settings = {"temperature": 1.5, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.3, "seed": 7}
     flags = [
         it for name, value in settings.items() for it in (f"--{name.replace('_', '-')}", value)
     ]
-    expected = opkiln.LanguageModel(path).generate(prompt, 40, ignore_stop=True, **settings)
-    assert in_runner(path, prompt, *flags) == expected.tokens
+    prompt, program = ids(9, 0), opkiln.LanguageModel(path)
+    expected, found = (
+        it.generate(prompt, 40, ignore_stop=True, **settings).tokens
+        for it in (opkiln.LanguageModel(model, "cuda", cache_dtype="int8"), program)
+    )
+    assert found == in_runner(path, prompt, *flags) == expected
+    greedy = program.generate(prompt, 40, ignore_stop=True).tokens
+    program._scheduler.run(
+        [
+            scored := Answer(
+                Request(program._model, 40, ignore_stop=True), Generation(prompt), alternatives=1
+            )
+        ]
+    )
+    assert scored.result.tokens == greedy
+
+
+def test_an_answer_that_stops_early_leaves_a_recurrent_state_right(tmp_path):
+    """By then the next step has been launched."""
+    path, prompt = exported("lfm2", tmp_path, 128)[2], ids(30, 0)
+    model = opkiln.LanguageModel(path)
+    whole = model.generate(prompt, 20, ignore_stop=True).tokens
+    model._model.stop_tokens[:] = [stop := next(it for it in whole[3:] if it not in whole[:3])]
+    first = model.generate(prompt, 20).tokens
+    assert first == whole[: whole.index(stop)]
+    later = model.generate(
+        longer := [*prompt, *first, stop, whole[len(first) + 1]], 4, ignore_stop=True
+    )
+    assert later.cached_tokens == len(longer) - 1
+    assert later.tokens == whole[len(first) + 2 :][:4]
 
 
 def test_a_decode_step_is_one_launch_and_moves_no_weights(tmp_path):
-    program = opkiln.load_program(exported("llama3", tmp_path, 64)[2])
+    program = opkiln.load_program(exported("llama2", tmp_path, 64)[2])
     token = torch.tensor([[5]])
     direct = program(token, torch.tensor([0]))[0]
     program(token, torch.tensor([1]))
@@ -108,8 +139,8 @@ def test_a_decode_step_is_one_launch_and_moves_no_weights(tmp_path):
         replayed = program(token, torch.tensor([0]))[0]
     assert replayed.equal(direct)
     names = [event.name for event in profile.events()]
-    assert not any("LaunchKernel" in name for name in names)
-    assert sum("attention" in name for name in names) >= 2
+    assert not any("LaunchKernel" in name for name in names), names
+    assert sum("opkiln" in name for name in names) >= 10, names
     assert [sum(f"Memcpy {way}" in name for name in names) for way in ("HtoD", "DtoH")] == [2, 1]
 
 

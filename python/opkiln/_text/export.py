@@ -9,7 +9,6 @@ import torch
 
 from opkiln._base.files import check_writable
 from opkiln._checkpoints.destination import check_spares_sources
-from opkiln._executorch.devices import GPUS
 from opkiln._executorch.export import quiet_dependencies, write_program
 from opkiln._executorch.signature import DIMENSIONS_METHOD, NAMES_METHOD
 from opkiln._models.fused import MAX_TOKENS, FusedDecoder
@@ -24,8 +23,8 @@ def export_text_model(model: TextModel, path: Path, context: int, device: str = 
     check_spares_sources(path, model.sources)
     decoder: Any = model.decoder
     is_fused = isinstance(decoder, FusedDecoder)
-    if is_fused and device != "cpu" and decoder.transformer.spec.cache_dtype == torch.int8:
-        raise ValueError(f"device: {GPUS[device].title} has no kernel for an int8 cache")
+    if is_fused and device == "metal" and decoder.transformer.spec.cache_dtype == torch.int8:
+        raise ValueError("device: Metal has no kernel for an int8 cache")
     if device == "cuda" and model.for_cuda is not None:
         decoder = model.for_cuda()
     max_tokens = min(MAX_TOKENS["cuda" if is_fused and device == "cuda" else "cpu"], context)

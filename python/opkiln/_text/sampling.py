@@ -12,6 +12,7 @@ import torch
 
 from opkiln._base.checks import check_integer, check_number
 from opkiln._base.limits import MAX_SEED
+from opkiln._executorch.program import Program
 from opkiln._ops import ops
 from opkiln._ops.calls import call
 from opkiln._text.penalties import Penalties
@@ -111,15 +112,38 @@ class Choices:
         return self._on_host.tolist()
 
 
-def pick_tokens(samplers: Sequence[Sampler], logits: torch.Tensor) -> Choices:
+class HeldLogits:
+    """Stands for the row that a program's last step has left on its GPU, and then for its choice."""
+
+    OP = "opkiln::_sample_rows"
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.on_device: Any = self
+
+    def pick(self, settings: torch.Tensor, tokens: torch.Tensor | None) -> "HeldLogits":
+        self._program._follow(self.OP, settings, *([] if tokens is None else [tokens]))
+        return self
+
+    def tolist(self) -> list[list[int]]:
+        """As that of :class:`Choices`."""
+        choices: list[list[int]] = self._program._collect().tolist()
+        return choices
+
+
+def pick_tokens(
+    samplers: Sequence[Sampler], logits: torch.Tensor | HeldLogits
+) -> Choices | HeldLogits:
     """A choice from each row of float32 ``logits``, for ``accept``. It changes no sampler."""
+    tokens = array.array("q")
+    settings = torch.from_numpy(np.array([sampler.row(tokens) for sampler in samplers]))
+    more = torch.frombuffer(tokens, dtype=torch.int64) if tokens else None
+    if isinstance(logits, HeldLogits):
+        return logits.pick(settings, more)
     if not (logits.is_cpu or logits.is_cuda):
         logits = logits.cpu()
-    tokens = array.array("q")
-    rows = np.array([sampler.row(tokens) for sampler in samplers])
     # A copy from unpinned memory has read it when it returns.
-    settings = torch.from_numpy(rows).to(logits.device, non_blocking=True)
-    more = None
-    if tokens:
-        more = torch.frombuffer(tokens, dtype=torch.int64).to(logits.device, non_blocking=True)
+    settings = settings.to(logits.device, non_blocking=True)
+    if more is not None:
+        more = more.to(logits.device, non_blocking=True)
     return Choices(call(_sample_rows, logits, settings, more))

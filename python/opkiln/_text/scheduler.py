@@ -20,7 +20,7 @@ import torch
 from opkiln._models.caches import Feed, Pool, Sequence
 from opkiln._models.decoder import GRID, CacheFull
 from opkiln._text.jobs import Job
-from opkiln._text.sampling import Choices, pick_tokens
+from opkiln._text.sampling import Choices, HeldLogits, pick_tokens
 
 _WORTH_SHARING = 16  # Tokens.
 
@@ -29,7 +29,7 @@ _Plan = list[tuple[Job, Feed]]
 
 class _Picking(NamedTuple):
     rows: dict[Job, int]  # Of the choices.
-    choices: Choices
+    choices: Choices | HeldLogits
     start: float  # Of their step.
 
 

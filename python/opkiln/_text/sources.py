@@ -19,7 +19,6 @@ from opkiln._checkpoints.text_only import text_adapter
 from opkiln._models.build import build_decoder
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
-from opkiln._models.spec import NotFusable
 from opkiln._models.towers import text_model_of
 from opkiln._quant.adapted import attach_updates, detach_peft_updates
 from opkiln._quant.aqlm import AqlmLinear
@@ -137,9 +136,8 @@ def _text_model(
     opened = TextModel(name, decoder, codec, stop_tokens, stop_strings, penalties)
     if device.type == "cuda" or decoder.why_not_fused:
         return opened
-    return dataclasses.replace(
-        opened, for_cuda=functools.partial(_for_cuda, model, decoder.context)
-    )
+    for_cuda = functools.partial(_for_cuda, model, decoder.context, cache_dtype)
+    return dataclasses.replace(opened, for_cuda=for_cuda)
 
 
 def _narrow_for_cuda(model: Any) -> Any:
@@ -147,9 +145,6 @@ def _narrow_for_cuda(model: Any) -> Any:
     return model.bfloat16() if model.dtype == torch.float32 else model
 
 
-def _for_cuda(model: Any, context: int) -> FusedDecoder:
-    try:
-        spec = spec_of(_narrow_for_cuda(_sharing_weights(model, moves=False)))
-        return FusedDecoder(dataclasses.replace(spec, target="cuda"), context)
-    except NotFusable as reason:
-        raise ValueError(f"device: {type(model).__name__} can't run on CUDA: {reason}") from None
+def _for_cuda(model: Any, context: int, cache_dtype: torch.dtype) -> FusedDecoder:
+    spec = spec_of(_narrow_for_cuda(_sharing_weights(model, moves=False)))
+    return FusedDecoder(dataclasses.replace(spec, cache_dtype=cache_dtype, target="cuda"), context)
