@@ -71,6 +71,8 @@ function(add_app name order)
 endfunction()
 add_app(forward "opkiln_ops_opkiln(),opkiln_ops_snake_ops()" opkiln::ops my_ops::ops snake_ops::ops)
 add_app(reverse "opkiln_ops_snake_ops(),opkiln_ops_opkiln()" snake_ops::ops my_ops::ops opkiln::ops)
+add_app(shared "opkiln_ops_opkiln(),opkiln_ops_snake_ops()"
+  opkiln::shared_ops my_ops::shared_ops snake_ops::shared_ops)
 add_app(chosen "opkiln_ops_opkiln(),opkiln_ops_snake_ops()")
 opkiln_link_ops(chosen PROGRAMS ../all.pte LIBRARIES opkiln my_ops snake_ops)
 """
@@ -108,6 +110,7 @@ def test_static_archives_in_any_order_or_only_the_ops_of_a_program(user, program
         printed = user.run(f"apps/build/{app} all.pte")
         assert FIRST_VALUE in printed.splitlines() and "already" not in printed
         assert printed.count("register it from main()") == 2
+    assert FIRST_VALUE in user.run("apps/build/shared all.pte").splitlines()
     assert "0.50" in user.run("apps/build/forward model.pte").splitlines()
     assert "my_ops::box_iou" in user.run("apps/build/chosen model.pte", status=1)
     whole, chosen = (user.folder / "apps/build" / app for app in ("forward", "chosen"))

@@ -113,7 +113,7 @@ class Choices:
 
 
 class HeldLogits:
-    """Stands for the row that a program's last step has left on its GPU, and then for its choice."""
+    """Stands for the row that a program's last step left on its GPU, and then for its choice."""
 
     OP = "opkiln::_sample_rows"
 
