@@ -145,4 +145,6 @@ def test_a_float32_language_model_gets_16_bit_activations_for_cuda(tmp_path):
 def test_other_devices_are_refused_before_anything_is_written(tmp_path):
     with pytest.raises(ValueError, match="device must be 'cpu', 'cuda' or 'metal', got 'mps'"):
         opkiln.export(torch.nn.ReLU(), torch.ones(2), tmp_path / "model.pte", device="mps")
+    with pytest.raises(ValueError, match="must be on the CPU, even with device='cuda'"):
+        opkiln.export(torch.nn.ReLU(), torch.ones(2).to("meta"), tmp_path / "a.pte", device="cuda")
     assert not list(tmp_path.iterdir())

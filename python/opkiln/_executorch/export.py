@@ -102,6 +102,8 @@ def write_program(
     inputs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     # Copies, since export would also take one tensor that is given twice for one input.
     inputs = torch_internals.tree_map_only(torch.Tensor, contiguous_copy, tuple(inputs))
+    if device == "cuda":
+        _check_on_cpu(module, inputs)
     name = type(module).__name__
     trace = functools.partial(torch.export.export, module, inputs, dynamic_shapes=dynamic_shapes)
     with for_inference(module):
@@ -122,6 +124,16 @@ def write_program(
                 serialized, path
             )
         save_program(serialized, path)
+
+
+def _check_on_cpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    """A trace would record their device, and a program's own tensors are all on the CPU."""
+    for tensor in (*module.parameters(), *module.buffers(), *torch_internals.tree_leaves(inputs)):
+        if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+            raise ValueError(
+                f"module and example_inputs must be on the CPU, even with device='cuda'; "
+                f"got a tensor on {tensor.device}"
+            )
 
 
 def _lower(
