@@ -26,7 +26,7 @@ thread_local cuda::GraphHost* loaded_graph = nullptr;
 template <class Host>
 class LoadedGraph : public Host {
  protected:
-  Status read(const et::FreeableBuffer& blob, bool describes_bound_values) {
+  Status read_blob(const et::FreeableBuffer& blob, bool describes_bound_values) {
     graph::Graph graph;
     OPKILN_TRY(graph::read_graph(blob.data(), blob.size(), graph));
     OPKILN_REQUIRE(graph.bindings.size() == (describes_bound_values ? graph.bound_count : 0),
@@ -75,7 +75,7 @@ class MetalGraph final : public LoadedGraph<metal::GraphHost> {
  public:
   static constexpr const char* kName = kMetalDelegate;
 
-  Status parse(const et::FreeableBuffer& blob) { return read(blob, false); }
+  Status parse(const et::FreeableBuffer& blob) { return read_blob(blob, false); }
   static Status prepare(const et::NamedDataMap* /*weights*/) { return Status::success(); }
 
   Status execute(Arguments arguments) {
@@ -95,7 +95,7 @@ class CudaGraph final : public LoadedGraph<cuda::GraphHost> {
  public:
   static constexpr const char* kName = kCudaDelegate;
 
-  Status parse(const et::FreeableBuffer& blob) { return read(blob, true); }
+  Status parse(const et::FreeableBuffer& blob) { return read_blob(blob, true); }
 
   Status prepare(const et::NamedDataMap* weights) {
     const auto fetch = [&](const graph::Binding& binding, Device place, cuda::Memory& weight) {
