@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import opkiln
 from opkiln._base.shapes import SHAPES
-from opkiln._bench.model_worker import Engine, batch_engine, transformers_engine
+from opkiln._bench.model_worker import Engine, batch_engine, lone_engine, transformers_engine
 from opkiln._models.caches import Pool
 from opkiln._models.families import spec_of
 from opkiln._models.fused import FusedDecoder
@@ -81,6 +81,7 @@ def engine_of(decoder: FusedDecoder, expected: torch.Tensor) -> Engine:
         raise SystemExit(f"the logits differ from opkiln's by {difference:.0%}")
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        scheduler.pool.forget()  # Or its cache would grow from round to round.
         done = Generation(prompt)
         request = Request(TextModel("", decoder, None, [], [], Penalties()), count)
         scheduler.run([Answer(request, done)])
@@ -98,13 +99,8 @@ def open_models(options: argparse.Namespace) -> tuple[Any, opkiln.LanguageModel]
 
 def make_engines(model: Any, own: opkiln.LanguageModel, peers: list[str]) -> dict[str, Engine]:
     expected = own.logits(range(40))
-
-    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
-        done = own.generate(prompt, count, ignore_stop=True)
-        return done.tokens, done.prefill_seconds, done.decode_seconds
-
     engines = {
-        "LanguageModel": generate,
+        "LanguageModel": lone_engine(own),
         "model.generate": transformers_engine(opkiln.fuse_(model)),
     }
     for name in peers:
@@ -116,7 +112,6 @@ PEERS: dict[str, Callable[[Any], nn.Module]] = {"tinygemm": Tinygemm, "bf16": de
 
 
 def random_prompts(count: int, length: int) -> list[list[int]]:
-    """New ones each time, so that none of them is cached."""
     return torch.randint(30_000, (count, length)).tolist()
 
 

@@ -112,9 +112,12 @@ def xnnpack(path: str, threads: int) -> Engine:
 
 def language_model(source: str, scheme: dict[str, Any], context: int, threads: int) -> Engine:
     import opkiln
-    from opkiln._text.language_model import parts_of
 
-    model = opkiln.LanguageModel(_open(source, scheme, threads), context=context)
+    return lone_engine(opkiln.LanguageModel(_open(source, scheme, threads), context=context))
+
+
+def lone_engine(model: Any) -> Engine:
+    from opkiln._text.language_model import parts_of
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
         parts_of(model)[1].pool.forget()  # Or the last round's prompt would be cached.
@@ -135,7 +138,7 @@ def language_model_batch(
     return batch_engine(opkiln.LanguageModel(model, device, context, **limits))
 
 
-def batch_engine(opened: Any, **settings: Any) -> BatchEngine:
+def batch_engine(opened: Any) -> BatchEngine:
     """``generate_batch``, but no answer goes on until all prompts are in, so each part is timed."""
     from opkiln._text.answer import Answer
     from opkiln._text.generation import Generation, Request
@@ -145,7 +148,7 @@ def batch_engine(opened: Any, **settings: Any) -> BatchEngine:
 
     def generate(prompts: list[list[int]], count: int) -> tuple[list[int], float, float]:
         scheduler.pool.forget()
-        request = Request(model, count, repetition_penalty=1, ignore_stop=True, **settings)
+        request = Request(model, count, repetition_penalty=1, ignore_stop=True)
         answers = [Answer(request, Generation(prompt)) for prompt in prompts]
 
         def have_begun() -> bool:
@@ -173,18 +176,11 @@ def batch_engine(opened: Any, **settings: Any) -> BatchEngine:
 def fused_generate(source: str, scheme: dict[str, Any], context: int, threads: int) -> Engine:
     import opkiln
 
-    model = opkiln.fuse_(_open(source, scheme, threads))
-    engine = transformers_engine(model)
-
-    def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
-        for scheduler in model.generate._idle:
-            scheduler.pool.forget()
-        return engine(prompt, count)
-
-    return generate
+    return transformers_engine(opkiln.fuse_(_open(source, scheme, threads)))
 
 
 def transformers_engine(model: Any) -> Engine:
+    """For a model after ``fuse_``."""
     import torch
 
     class Clock(list[float]):
@@ -194,6 +190,8 @@ def transformers_engine(model: Any) -> Engine:
         def end(self) -> None: ...
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
+        for scheduler in model.generate._idle:
+            scheduler.pool.forget()
         ids, clock = torch.tensor([prompt], device=model.device), Clock()
         start = time.perf_counter()
         text = model.generate(
