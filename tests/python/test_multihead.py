@@ -74,6 +74,17 @@ def test_it_stays_as_it_was_unless_a_layer_is_quantized():
     assert model.use_nested_tensor
 
 
+def test_an_encoder_takes_padding_with_only_a_later_layer_quantized():
+    layer = nn.TransformerEncoderLayer(32, 4, 32, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2).eval()
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = model(x, src_key_padding_mask=padding)
+    opkiln.quantize_(model, bits=8, rules={"layers.0.*": None, "self_attn": None})
+    with torch.no_grad():
+        found = model(x, src_key_padding_mask=padding)
+    assert relative_error(found[~padding], expected[~padding]) < 0.02
+
+
 def test_it_is_stored_and_takes_a_state_dict_from_when_it_stayed_in_float():
     layer, inputs = attention(), [torch.randn(5, 32)] * 3
     small, other = quantized(layer), quantized(attention())

@@ -115,12 +115,8 @@ def split_attention(model: nn.Module, policy: Policy) -> Iterator[None]:
         and module not in owned
         and not isinstance(policy.scheme_for([name], False), str)
     }
-    # These would pass nested tensors, for a fast path that needs the joined weight.
-    nesting = [
-        it
-        for it in model.modules()
-        if getattr(it, "use_nested_tensor", False) and not originals.keys().isdisjoint(it.modules())
-    ]
+    # These would pass nested tensors, for a fast path that needs float layers and joined weights.
+    nesting = [it for it in model.modules() if getattr(it, "use_nested_tensor", False)]
     for encoder in nesting:
         vars(encoder)["use_nested_tensor"] = False
     try:
@@ -130,8 +126,8 @@ def split_attention(model: nn.Module, policy: Policy) -> Iterator[None]:
             if not any(isinstance(it, QuantizedLinear) for it in module.children()):
                 _restore(module, parameters)
         for encoder in nesting:
-            is_whole = not any(isinstance(it, SplitMultiheadAttention) for it in encoder.modules())
-            vars(encoder)["use_nested_tensor"] = is_whole
+            is_float = not any(isinstance(it, QuantizedLinear) for it in encoder.modules())
+            vars(encoder)["use_nested_tensor"] = is_float
 
 
 def _can_split(module: Any) -> bool:
