@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+import opkiln
 from opkiln._ops import ops
 from support import FLOATS, needs_cuda, relative_error
 
@@ -58,8 +59,12 @@ def test_swiglu(shape, shift, dtype):
         (1, 1001, 2056),
         (4, 9, 64),
         (5, 130, 72),
+        (13, 13000, 72),
+        (30, 20, 2056),
+        (50, 300, 328),
         (300, 257, 203),
         (129, 300, 520),
+        (20, 3, 0),
         (0, 8, 8),
         (2, 3, 0),
     ],
@@ -68,6 +73,23 @@ def test_dense_linear(tokens, rows, depth, shift, stored, dtype):
     x, weight = torch.randn(tokens, depth).to(dtype), torch.randn(rows, depth).to(stored)
     for arguments in [(x, weight, None), (x, weight, torch.randn(rows).half())]:
         assert_close(ops._dense_linear(*on_gpu(arguments, shift)), ops._dense_linear(*arguments))
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 37), (300, 264), (0, 8)])
+def test_linear_activation(tokens, rows, dtype):
+    weight = opkiln.quantize_weight(torch.randn(rows, 96) / 2).op_arguments()
+    x, *product = on_gpu([torch.randn(tokens, 96).to(dtype), torch.randn(rows), "float", *weight])
+    y = ops.linear(x, *product).cpu().double()
+    for function, expected in {
+        "relu": y.relu(),
+        "gelu": torch.nn.functional.gelu(y),
+        "gelu_tanh": torch.nn.functional.gelu(y, approximate="tanh"),
+        "quick_gelu": y * torch.sigmoid(1.702 * y),
+        "silu": y * torch.sigmoid(y),
+    }.items():
+        found = ops._linear_activation(x, function, *product)
+        torch.testing.assert_close(found.cpu(), expected.to(dtype))
 
 
 @each_dtype

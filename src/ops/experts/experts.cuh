@@ -91,8 +91,7 @@ struct Epilogue {
       gate = gate > limit ? limit : gate;
       up = (fabsf(up) > limit ? copysignf(limit, up) : up) + 1;
     }
-    const float sloped = gate * fmaf(gate * slope.cubic, gate, slope.linear);
-    return __fdividef(gate, 1 + expf(-sloped)) * up;
+    return slope.activate(gate) * up;
   }
 
   __device__ float share_of_shared(int64_t token) const {

@@ -2,7 +2,6 @@
 // the number of functions. It reads the result back from the cache, and needs no second tensor.
 #include "opkiln/simd/exp.h"
 #include "ops/linear_activation/linear_activation.h"
-#include "ops/swiglu/swiglu.h"
 #include "quant/matmul.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
@@ -35,10 +34,7 @@ void activate(Activation function, T* y, int64_t count) {
   if (function == Activation::kRelu)
     return apply(y, count, [](F32 x) { return simd::max(F32{}, x); });
   if (function == Activation::kGelu) return apply(y, count, [](F32 x) { return gelu(x); });
-  SigmoidSlope slope(function == Activation::kGeluTanh ? GateActivation::kGeluTanh
-                                                       : GateActivation::kSilu);
-  if (function == Activation::kQuickGelu) slope.linear = 1.702F;
-  apply(y, count, [slope](F32 x) {
+  apply(y, count, [slope = slope_of(function)](F32 x) {
     return x / (1.0F + simd::exp(-x * simd::fma(x * slope.cubic, x, simd::splat(slope.linear))));
   });
 }

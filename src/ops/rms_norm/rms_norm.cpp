@@ -3,7 +3,6 @@
 #include <cmath>
 
 namespace opkiln::ops {
-namespace {
 
 Status rms_norm_reference(const RmsNormArgs& args, Context& context) {
   const DType dtype = args.x.dtype;
@@ -24,8 +23,6 @@ Status rms_norm_reference(const RmsNormArgs& args, Context& context) {
   });
   return Status::success();
 }
-
-}  // namespace
 
 OPKILN_OP(_rms_norm, RmsNormArgs) {
   op.doc("Adds a block's result to the residual stream, and normalizes that for the next block.");

@@ -80,6 +80,8 @@ __global__ void __launch_bounds__(kMostThreads) rms_norm_kernel(const Rows rows)
   }
 }
 
+}  // namespace
+
 Status rms_norm_cuda(const RmsNormArgs& args, Context& context) {
   if (args.x.numel() == 0) return Status::success();
   const Rows rows{args.x.data,      args.residual ? args.residual->data : nullptr,
@@ -102,8 +104,6 @@ Status rms_norm_cuda(const RmsNormArgs& args, Context& context) {
   OPKILN_TRY(current_features(queue.features));
   return queue.launch({blocks_for(rows.count, 1), threads}, kernel, rows);
 }
-
-}  // namespace
 
 OPKILN_KERNELS(_rms_norm, RmsNormArgs) { op.kernel(Device::kCuda, rms_norm_cuda); }
 

@@ -15,6 +15,8 @@ struct RmsNormArgs {
   TensorView sum;
 };
 
+Status rms_norm_reference(const RmsNormArgs& args, Context& context);
+Status rms_norm_cuda(const RmsNormArgs& args, Context& context);
 OPKILN_DECLARE_SIMD(Status rms_norm(const RmsNormArgs& args, Context& context))
 
 }  // namespace opkiln::ops

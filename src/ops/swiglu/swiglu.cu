@@ -25,14 +25,12 @@ __global__ void __launch_bounds__(kThreads)
     const Values gates = static_cast<const Values*>(gate_and_up)[2 * row * vectors + at];
     Values values = static_cast<const Values*>(gate_and_up)[(2 * row + 1) * vectors + at];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const float gate = gates[i];
-      const float sloped = gate * fmaf(gate * slope.cubic, gate, slope.linear);
-      values[i] = T(__fdividef(gate, 1 + expf(-sloped)) * values[i]);
-    }
+    for (int i = 0; i < Count; ++i) values[i] = T(slope.activate(gates[i]) * values[i]);
     static_cast<Values*>(y)[row * vectors + at] = values;
   }
 }
+
+}  // namespace
 
 Status swiglu_cuda(const SwigluArgs& args, Context& context) {
   const int64_t width = args.y.size(-1);
@@ -48,8 +46,6 @@ Status swiglu_cuda(const SwigluArgs& args, Context& context) {
   return queue.launch({blocks, kThreads}, kernel, args.gate_and_up.data, args.y.data, args.y.rows(),
                       width, SigmoidSlope(args.activation));
 }
-
-}  // namespace
 
 OPKILN_KERNELS(_swiglu, SwigluArgs) { op.kernel(Device::kCuda, swiglu_cuda); }
 
