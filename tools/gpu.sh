@@ -86,6 +86,7 @@ step_sanitize() {
     done
     for tool in memcheck racecheck; do
       OPKILN_CUDA_ISA=$isa sanitize $tool "mixed and dtype2 or without_a_slot" test_recurrent_cuda.py
+      OPKILN_CUDA_ISA=$isa sanitize $tool "4-symmetric or 3-zeros" test_fused_linear.py
       OPKILN_CUDA_ISA=$isa sanitize $tool "padding or no_key or layer_norm" test_encoder_cuda.py
     done
   done

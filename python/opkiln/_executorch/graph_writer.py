@@ -15,6 +15,7 @@ from executorch.extension.pytree import tree_flatten
 from opkiln._executorch.devices import GPUS
 from opkiln._executorch.named_data import bytes_of, with_named_data
 from opkiln._executorch.saving import CONSTANT_ALIGNMENT, save_program
+from opkiln._graph.folding import fold_products
 from opkiln._graph.graph import Call, Graph, MemoryPlan, Value
 from opkiln._ops.declaration import tensors_in
 
@@ -158,6 +159,8 @@ def write_graph(
 
     The state gets memory, but no values. For a GPU, the graph is one call of the delegate.
     """
+    if device == "cuda":
+        graph = fold_products(graph)
     weights = _Weights()
     forward = _Method(weights)
     forward.add_graph(graph, device)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from opkiln._graph.folding import fold_products
 from opkiln._graph.graph import DTYPES, Graph, check
 from opkiln._ops import native
 
@@ -22,7 +23,7 @@ class Executor:
     """It serves one run at a time, and a run's results last until the next."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
-        self.graph = graph
+        self.graph = graph = fold_products(graph) if device.type == "cuda" else graph
         self._device = device
         self._library = native.torch_adapter()
         self._handle = ctypes.c_void_p()

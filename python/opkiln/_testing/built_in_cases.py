@@ -47,6 +47,15 @@ _WEIGHTS = [*(_packed(bits) for bits in range(1, 9)), *_IMPORTED_WEIGHTS]
 
 # One token, a few and many take different kernels.
 _TOKENS: list[dict[str, Any]] = [{"...": (1,)}, {"...": (5,)}, {"...": (2, 35)}]
+_FUSED_LINEARS = [
+    weight | tokens
+    for weight in (
+        _packed(3) | {"gated": 0, "bias": RANDOM},
+        # Or a large up would magnify the rounding error of a gate near zero.
+        _packed(4) | {"gated": 1, "out_features": 96, "bias": lambda shape: 8 + torch.rand(shape)},
+    )
+    for tokens in _TOKENS
+]
 
 
 def _aqlm(books: int, entries: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -222,6 +231,8 @@ CASES: dict[str, list[Case]] = {
     "_linear_activation": [
         _packed(4) | {"activations": "float", "function": it} for it in ("relu", "gelu", "silu")
     ],
+    "_fused_linear": [*_FUSED_LINEARS],
+    "_norm_fused_linear": [it | {"residual": RANDOM, "eps": 1e-5} for it in _FUSED_LINEARS],
     "_sdpa": [_SDPA | {"L": 2}, _SDPA | {"L": 70, "mask": RANDOM, "causal": True}],
     "_linear_backward": [*_WEIGHTS],
     "embedding": [weight | {"indices": _integers(0, 72, torch.int64)} for weight in _WEIGHTS],

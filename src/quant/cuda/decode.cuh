@@ -106,9 +106,9 @@ struct HalfSums {
     }
   }
 
-  template <class Source>
+  template <class Source, class Place>
   __device__ void add(const Source& source, const typename Source::Codes (&codes)[RowTiles],
-                      const DecodePlace<RowTiles>& at, const Input& x, int first_token) {
+                      const Place& at, const Input& x, int first_token) {
     uint4 inputs[Tokens / 8][4];
 #pragma unroll
     for (int m = 0; m < Tokens / 8; ++m) {
