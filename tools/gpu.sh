@@ -61,7 +61,7 @@ step_test() {
     beside "$(basename "$file" .py)" bash -c '"$@" || (($? == 5))' - "${pytest[@]}" -k cuda "$file"
   done
   OPKILN_CUDA_ISA=sm80 beside sm80 "${pytest[@]}" -k cuda tests/python/test_{cuda,linear}.py
-  OPKILN_CUDA_ISA=sm80 beside sm80-layers "${pytest[@]}" tests/python/test_{encoder,recurrent}_cuda.py
+  OPKILN_CUDA_ISA=sm80 beside sm80-layers "${pytest[@]}" tests/python/test_{encoder,recurrent,transformer}_cuda.py
   beside check python3 -m opkiln check --device cuda
   finish
 }
@@ -88,6 +88,7 @@ step_sanitize() {
       OPKILN_CUDA_ISA=$isa sanitize $tool "mixed and dtype2 or without_a_slot" test_recurrent_cuda.py
       OPKILN_CUDA_ISA=$isa sanitize $tool "4-symmetric or 3-zeros" test_fused_linear.py
       OPKILN_CUDA_ISA=$isa sanitize $tool "padding or no_key or layer_norm" test_encoder_cuda.py
+      OPKILN_CUDA_ISA=$isa sanitize $tool "outside_the_cache" test_transformer_cuda.py
     done
   done
   [[ ! $executorch ]] || sanitize memcheck "pytorchs_tokens or users_op" test_cuda_delegate.py
@@ -104,6 +105,7 @@ step_bench() {
     --group-sizes 32 128 --dtypes bfloat16 float16 --forms symmetric offsets
   table wide --engines opkiln dense --shapes 14336x4096 --tokens 16 64 512 --bits 2 3 6 8
   table float32 --engines opkiln dense --shapes 14336x4096 --tokens 1 16 64 512 --dtypes float32
+  python3 bench/cuda_attention.py | tee "$results/attention.txt"
   python3 bench/cuda_layers.py | tee "$results/layers.txt"
   [[ ! $executorch ]] || python3 bench/program_cuda.py | tee "$results/program.txt"
 }

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/features.cuh"
+#include "kernels/cuda/floats.cuh"
 #include "kernels/cuda/vectors.cuh"
 #include "kernels/cuda/warp_product.cuh"
 #include "ops/attention/attention.h"
@@ -127,7 +128,7 @@ struct Problem {
     return soft_cap * tanhf(__fdividef(score, soft_cap));
   }
   __device__ float sink_of(int head) const {
-    return sinks == nullptr ? -INFINITY : sinks[head] * static_cast<float>(M_LOG2E);
+    return sinks == nullptr ? -INFINITY : sinks[head] * kLog2E;
   }
 
   // What turns a mix into a result. A row that is in no run has no weights, and gives zeros.
@@ -165,12 +166,6 @@ struct Problem {
 
 __device__ inline void prefetch_line(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-}
-
-// One instruction. Unlike exp2f, it takes subnormal results for zero.
-__device__ inline float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // Calls body(size, cell) with the least size that the kernels are compiled for and that holds a
