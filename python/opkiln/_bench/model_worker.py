@@ -180,7 +180,7 @@ def fused_generate(source: str, scheme: dict[str, Any], context: int, threads: i
 
 
 def transformers_engine(model: Any) -> Engine:
-    """For a model after ``fuse_``."""
+    """For any model. After ``fuse_``, it first forgets the last prompt."""
     import torch
 
     class Clock(list[float]):
@@ -190,7 +190,7 @@ def transformers_engine(model: Any) -> Engine:
         def end(self) -> None: ...
 
     def generate(prompt: list[int], count: int) -> tuple[list[int], float, float]:
-        for scheduler in model.generate._idle:
+        for scheduler in getattr(model.generate, "_idle", ()):
             scheduler.pool.forget()
         ids, clock = torch.tensor([prompt], device=model.device), Clock()
         start = time.perf_counter()
