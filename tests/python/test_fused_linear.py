@@ -55,6 +55,7 @@ def test_gates_need_their_ups():
 def check_on_cuda(qw, tokens, dtype, gate, draw, activations="float"):
     found, expected = both_ways(qw, (tokens,), dtype, gate, draw, activations)
     assert torch.equal(found[3], expected[3])
+    assert torch.equal(found[2], expected[2]) or qw.in_features > 8192
     # Only the order of the sums differs, so few values round the other way.
     for actual, wanted in zip(found, expected, strict=True):
         errors = list(map(relative_error, actual, wanted))

@@ -1,5 +1,6 @@
 // Brings a few tokens into shared memory, through their norm if they have one. Every block does
-// all of it, which takes less time than a kernel of its own takes to start.
+// all of it, which takes less time than a kernel of its own takes to start. Up to 8,192 features,
+// the squares are added in rms_norm.cu's order, so the norm has the same bits folded or not.
 #pragma once
 
 #include <cstdint>
@@ -124,16 +125,16 @@ class TokenLoader {
       x = tokens_.x[at(token, vector)];
       if (tokens_.residual != nullptr) residual = tokens_.residual[at(token, vector)];
     }
-    float2 total = {};
+    float total = 0;
     const auto add_pair = [&](uint32_t a, uint32_t b) {
       const uint32_t pair = as_word(__hadd2(as_pair<T>(a), as_pair<T>(b)));
       const float2 values = widen_pair<T>(pair);
-      total = {fmaf(values.x, values.x, total.x), fmaf(values.y, values.y, total.y)};
+      total = fmaf(values.y, values.y, fmaf(values.x, values.x, total));
       return pair;
     };
     *place(token, vector) = {add_pair(x.x, residual.x), add_pair(x.y, residual.y),
                              add_pair(x.z, residual.z), add_pair(x.w, residual.w)};
-    const float sum = warp_sum(total.x + total.y);
+    const float sum = warp_sum(total);
     if (lane() == 0) squares(token)[vector / kWarpSize] = sum;
   }
 
@@ -141,7 +142,7 @@ class TokenLoader {
     float total = 0;
 #pragma unroll 1
     for (int span = lane(); span < tokens_.spans; span += kWarpSize) total += squares(token)[span];
-    const float scale = rsqrtf(__fdividef(warp_sum(total), tokens_.width * kVector) + tokens_.eps);
+    const float scale = rsqrtf(warp_sum(total) / (tokens_.width * kVector) + tokens_.eps);
     if (vector >= tokens_.width) return;
     const uint4 sum = *place(token, vector);
     const auto scaled = [&](int index) {
