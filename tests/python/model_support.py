@@ -148,3 +148,9 @@ def logits_after(pool, sequence, text):
     """In as many steps as that takes."""
     logits = pool.step([pool.feed(sequence, text)])
     return logits if len(sequence.tokens) == len(text) else logits_after(pool, sequence, text)
+
+
+def count_products(decoder):
+    """On CUDA, those with a packed weight are folded."""
+    names = ("linear", "_fused_linear", "_norm_fused_linear")
+    return sum(call.op.name in names for call in decoder.graph.calls)

@@ -9,6 +9,7 @@ from checkpoint_support import DATA, TOKENS
 from model_support import (
     FAMILIES,
     RECURRENT,
+    count_products,
     decoder_of,
     dequantized_twin,
     logits_after,
@@ -44,7 +45,7 @@ def calls_of(decoder, name):
 def test_logits_match_transformers_through_prefill_and_decode(family, device):
     model, twin = with_twin(tiny_model(family))
     decoder = fused(model.to(device))
-    assert len(calls_of(decoder, "linear")) == (4 * 6 + 2 if family == "gemma4" else 2 * 4 + 1)
+    assert count_products(decoder) == (4 * 6 + 2 if family == "gemma4" else 2 * 4 + 1)
     assert worst_error(decoder, twin) < 3e-3  # The cache is float16.
     assert worst_error(decoder, twin, prompt=1, steps=3) < 3e-3
     with pytest.raises(ValueError, match="don't fit the context of 334"):

@@ -11,6 +11,7 @@ from checkpoint_support import DATA, rewrite_gguf
 from model_support import (
     RECURRENT,
     cache_of,
+    count_products,
     decoder_of,
     logits_after,
     tiny_model,
@@ -52,7 +53,7 @@ def test_logits_match_transformers_through_prefill_and_decode(family, device):
 def test_a_delta_net_with_whole_tiles_of_heads_has_one_product_for_its_inputs(device):
     model, twin = with_twin(remembering("qwen3_5", linear_num_value_heads=16))
     decoder = FusedDecoder(spec_of(model.to(device)), 334)
-    assert sum(call.op.name == "linear" for call in decoder.graph.calls) == 3 * 4 + 1
+    assert count_products(decoder) == 3 * 4 + 1
     assert worst_error(decoder, twin, prompt=20, steps=4) < 3e-3
 
 
