@@ -89,6 +89,7 @@ step_sanitize() {
       OPKILN_CUDA_ISA=$isa sanitize $tool "4-symmetric or 3-zeros" test_fused_linear.py
       OPKILN_CUDA_ISA=$isa sanitize $tool "padding or no_key or layer_norm" test_encoder_cuda.py
       OPKILN_CUDA_ISA=$isa sanitize $tool "outside_the_cache" test_transformer_cuda.py
+      OPKILN_CUDA_ISA=$isa sanitize $tool "bad_expert or permutation or equal_logits" test_experts_cuda.py
     done
   done
   [[ ! $executorch ]] || sanitize memcheck "pytorchs_tokens or users_op" test_cuda_delegate.py
