@@ -61,7 +61,7 @@ step_test() {
     beside "$(basename "$file" .py)" bash -c '"$@" || (($? == 5))' - "${pytest[@]}" -k cuda "$file"
   done
   OPKILN_CUDA_ISA=sm80 beside sm80 "${pytest[@]}" -k cuda tests/python/test_{cuda,linear}.py
-  OPKILN_CUDA_ISA=sm80 beside sm80-layers "${pytest[@]}" tests/python/test_{encoder,recurrent,transformer}_cuda.py
+  OPKILN_CUDA_ISA=sm80 beside sm80-layers "${pytest[@]}" tests/python/test_{encoder,experts,recurrent,transformer}_cuda.py
   beside check python3 -m opkiln check --device cuda
   finish
 }
