@@ -36,7 +36,8 @@ WITH_EXPERTS: dict[str, type[Architecture]] = {
     "gemma4": mixtures.Gemma4Moe,
     "llama": mixtures.Mixtral,
 }
-_BY_MODEL_TYPE = {kind: it for it in (mixtures.Mixtral, *_ALL) for kind in it.model_types}
+_BY_MODEL_TYPE: dict[str, type[Architecture]] = {kind: it for it in _ALL for kind in it.model_types}
+_BY_MODEL_TYPE |= dict.fromkeys(mixtures.Mixtral.model_types, mixtures.Mixtral)
 
 
 def architecture_of(config: Any) -> type[Architecture] | None:
