@@ -188,7 +188,8 @@ def measure_transformers(options: argparse.Namespace) -> None:
         model = AutoModelForCausalLM.from_config(named_config(options.model), dtype=torch.bfloat16)
     generate, length = transformers_engine(model.eval()), options.prompts[0]
     # Its steps are all alike, and slow.
-    count = min(options.new_tokens, 32)
+    count = min(options.new_tokens, 16)
+    generate(random_prompts(1, length)[0], count)  # PyTorch plans each length when it is new.
     rounds = [generate(random_prompts(1, length)[0], count) for _ in range(ROUNDS)]
     print_row("transformers, bf16", 1, length, rounds)
 
