@@ -113,8 +113,8 @@ struct HalfSums {
 #pragma unroll
     for (int m = 0; m < Tokens / 8; ++m) {
       const uint4* row = at.template activations<T>(x, first_token + 8 * m + at.g);
-      // Lookups leave L1 no time for lanes without a token, whose sums nobody reads.
-      const bool is_read = !Source::kHasLevels || first_token + 8 * m + at.g < x.tokens;
+      // L1 has little time to spare for lanes without a token, whose sums nobody reads.
+      const bool is_read = first_token + 8 * m + at.g < x.tokens;
 #pragma unroll
       for (int s = 0; s < 4; ++s) inputs[m][s] = is_read ? row[s] : any_words();
     }

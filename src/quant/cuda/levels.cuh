@@ -1,7 +1,7 @@
 // Turns codes of 4 bits into weights through a table of 16 levels.
 //
-// The fast way looks two codes up at once, in shared memory. Where that has no room, each code
-// takes a shuffle. Byte permutations need no memory at all, but three times the instructions.
+// The short way looks two codes up at once, in shared memory. Where that has no room or no time,
+// byte permutations do it in registers, with twice the instructions.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +10,11 @@
 
 namespace opkiln::quant::gpu {
 
-// Each lane's share of a table. All of a warp's lanes must call shuffle_level together.
+// Each lane's share of a table.
 __device__ inline float own_level(const float* levels) { return levels[threadIdx.x % kLevels]; }
 
-// The level of a word's nibble. Bit 4 of the lane's number only chooses between two copies.
-template <class Level>
-__device__ Level shuffle_level(Level own, uint32_t word, int nibble) {
+// The exact level of a word's nibble, for a whole warp. Bit 4 only chooses between two copies.
+__device__ inline float shuffle_level(float own, uint32_t word, int nibble) {
   return __shfl_sync(kAllLanes, own, word >> 4 * nibble);
 }
 
@@ -25,8 +24,6 @@ template <class T>
 struct RoundedLevel {
   float unit;
   uint32_t bits;
-
-  RoundedLevel() = default;
 
   // All of a warp's lanes must call this together.
   __device__ explicit RoundedLevel(float level) {
@@ -85,6 +82,45 @@ struct alignas(16) PairTable {
   }
 };
 
+// The levels' low bytes and their high bytes, in each lane's registers.
+class BytePlanes {
+ public:
+  BytePlanes() = default;
+
+  // For a whole warp, from its lanes' RoundedLevel::bits.
+  __device__ explicit BytePlanes(uint32_t own) {
+    const uint32_t two = own | __shfl_down_sync(kAllLanes, own, 1) << 16;
+    const uint32_t next = __shfl_down_sync(kAllLanes, two, 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      low_[i] = __shfl_sync(kAllLanes, __byte_perm(two, next, 0x6420), 4 * i);
+      high_[i] = __shfl_sync(kAllLanes, __byte_perm(two, next, 0x7531), 4 * i);
+    }
+  }
+
+  // It looks up four codes, so pairs 0 and 1 share all but the last step, as 2 and 3 do.
+  __device__ uint32_t pair(uint32_t word, int s) const {
+    const uint32_t indices = permute(word & 0x77777777U, 0, s < 2 ? 0x20 : 0x31);
+    const uint32_t is_upper = permute(word << 4, word, s < 2 ? 0xeac8 : 0xfbd9);
+    const auto look_up = [&](const uint32_t(&bytes)[4]) {
+      return select_bits(is_upper, permute(bytes[2], bytes[3], indices),
+                         permute(bytes[0], bytes[1], indices));
+    };
+    return permute(look_up(low_), look_up(high_), s % 2 == 0 ? 0x6240 : 0x7351);
+  }
+
+ private:
+  // Unlike __byte_perm, this keeps bit 3 of each selector, which asks for the byte's sign.
+  __device__ static uint32_t permute(uint32_t a, uint32_t b, uint32_t selectors) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selectors));
+    return result;
+  }
+
+  uint32_t low_[4];
+  uint32_t high_[4];
+};
+
 // Like Groups.
 struct alignas(8) LevelGroups {
   uint32_t offset;
@@ -98,7 +134,7 @@ struct alignas(8) LevelGroups {
 
 // Which two of a word's codes are its pair s, and how their levels are found.
 enum class Lookup {
-  kShuffles,  // Nibbles s and s + 4, as in codes.cuh.
+  kPermutes,  // Nibbles s and s + 4, as in codes.cuh, from BytePlanes.
   kNibbles,   // The same, from a PairTable.
   kBytes,     // Byte s, from a PairTable. It saves three instructions a word.
 };
@@ -113,8 +149,10 @@ class LevelUnpacker {
   LevelUnpacker() = default;
 
   __device__ LevelUnpacker(RoundedLevel<T> level, const PairTable* table)
-      : level_(level),
-        column_(shared_address(table) + threadIdx.x % kWarpSize * sizeof(uint32_t)) {}
+      : unit_(level.unit),
+        column_(shared_address(table) + threadIdx.x % kWarpSize * sizeof(uint32_t)) {
+    if constexpr (How == Lookup::kPermutes) planes_ = BytePlanes(level.bits);
+  }
 
   __device__ uint32_t weights(uint32_t word, const LevelGroups& groups, int s) const {
     return multiply_add<T>(levels(word, s), groups.scale, groups.offset);
@@ -122,7 +160,7 @@ class LevelUnpacker {
 
   __device__ LevelGroups prepare(const ExactGroups& exact) const {
     return {round_pair<T>(exact.offset),
-            round_pair<T>({exact.scale.x * level_.unit, exact.scale.y * level_.unit})};
+            round_pair<T>({exact.scale.x * unit_, exact.scale.y * unit_})};
   }
 
   __device__ LevelGroups prepare(const GroupForm& form, const PlainGroups& stored) const {
@@ -136,8 +174,8 @@ class LevelUnpacker {
   // A dot product of bytes picks the codes out and makes the address, in one instruction.
   __device__ uint32_t levels(uint32_t word, int s) const {
     constexpr uint32_t kRowBytes = sizeof(PairTable::pairs[0]);
-    if constexpr (How == Lookup::kShuffles) {
-      return shuffle_level(level_.bits, word, s) + (shuffle_level(level_.bits, word, s + 4) << 16);
+    if constexpr (How == Lookup::kPermutes) {
+      return planes_.pair(word, s);
     } else if constexpr (How == Lookup::kBytes) {
       return load(__dp4a(word, kRowBytes << 8 * s, column_));
     } else {
@@ -150,8 +188,9 @@ class LevelUnpacker {
     return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
   }
 
-  RoundedLevel<T> level_;
+  float unit_;
   uint32_t column_;
+  BytePlanes planes_;
 };
 
 // Calls `body` with `form`. Where that is how a format with levels stores its scales, the compiler

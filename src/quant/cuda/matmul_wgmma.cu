@@ -21,8 +21,13 @@ struct HopperShape : BlockShape<Way, Warps, Tiles, Tokens> {
   static constexpr bool kMovesRegisters = kSums > 64 && Warps == 8;
   static constexpr int kAllThreads = (Warps + (kMovesRegisters ? 4 : 1)) * kWarpSize;
   static constexpr int kBlocksPerSm = BlocksPerSm;
-  static constexpr Lookup kLookup = Lookup::kNibbles;
+  static constexpr Lookup kLookup = Tokens <= 128 ? Lookup::kNibbles : Lookup::kPermutes;
 };
+
+// For levels. It unpacks each weight half as often as 128 tokens do, which hides all of the lookup.
+using LongShape = HopperShape<Direction::kForward, 8, 1, 256, 1>;
+// For other weights, since it copies a third less.
+using WideShape = HopperShape<Direction::kForward, 8, 2, 128, 1>;
 
 struct Pipeline {
   CUtensorMap activations;
@@ -34,10 +39,13 @@ struct Pipeline {
   int ring_bytes;
 };
 
-struct Barriers {
-  Barrier filled[kMostSlots];
-  Barrier emptied[kMostSlots + 1];  // The last is for the stage before the first.
+struct SlotBarriers {
+  Barrier filled;
+  Barrier emptied;
 };
+
+// The last stands for the stage before the first, which is released like any other.
+using Barriers = SlotBarriers[kMostSlots + 1];
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
@@ -78,8 +86,8 @@ __device__ void feed(const Pipeline& pipeline, const BlockWork<Shape>& work, cha
   RingPosition at;
   for (int stage = work.first_stage; stage < work.end_stage; ++stage, at.advance(pipeline.slots)) {
     char* slot = ring + at.slot * layout.bytes;
-    Barrier& filled = barriers.filled[at.slot];
-    barriers.emptied[at.slot].await(at.parity ^ 1);
+    Barrier& filled = barriers[at.slot].filled;
+    barriers[at.slot].emptied.await(at.parity ^ 1);
     filled.expect(layout.copied_bytes);
     for_each_patch(stage, [&](int array, int3 origin) {
       copy_box(slot + layout.patches[array].offset, pipeline.arrays[array], origin, filled);
@@ -102,7 +110,7 @@ __device__ void accumulate(const Pipeline& pipeline, const BlockWork<Shape>& wor
   StageReader<T, Kind, Shape, Uniform> reader(pipeline.layout, ring + pipeline.ring_bytes,
                                               work.first_column(work.first_stage), warp, lane);
   if constexpr (Kind == Width::kLevels) sync_first<Shape::kThreads>();
-  Barrier* emptied = &barriers.emptied[kMostSlots];  // That of the last stage.
+  SlotBarriers* previous = &barriers[kMostSlots];
   const auto multiply = [&](const char* slot, uint64_t activations, int stage) {
     reader.begin(slot, work.first_column(stage));
 #pragma unroll
@@ -125,7 +133,7 @@ __device__ void accumulate(const Pipeline& pipeline, const BlockWork<Shape>& wor
       }
       commit_products();
       await_products<1>();
-      if (first == 0 && lane == 0) emptied->arrive();
+      if (first == 0 && lane == 0) previous->emptied.arrive();
     }
   };
   // With few tokens every instruction here counts, so the ring is walked in laps, by additions.
@@ -135,12 +143,12 @@ __device__ void accumulate(const Pipeline& pipeline, const BlockWork<Shape>& wor
     const int end = min(stage + pipeline.slots, work.end_stage);
     const char* slot = ring;
     uint64_t activations = swizzled_rows(shared_address(ring));
-    Barrier* filled = barriers.filled;
+    SlotBarriers* own = barriers;
 #pragma unroll 1
     do {
-      filled->await(parity);
+      own->filled.await(parity);
       multiply(slot, activations, stage);
-      emptied = barriers.emptied + (filled++ - barriers.filled);
+      previous = own++;
       slot += pipeline.layout.bytes;
       activations = activations >> 32 << 32 |
                     (static_cast<uint32_t>(activations) + pipeline.layout.bytes / 16U);
@@ -176,8 +184,10 @@ __global__ void __launch_bounds__(Shape::kAllThreads, Shape::kBlocksPerSm)
   const BlockWork<Shape> work(pipeline.schedule);
   if (work.tokens == 0) return;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  if (threadIdx.x < kMostSlots) barriers.filled[threadIdx.x].initialize(1);
-  if (threadIdx.x <= kMostSlots) barriers.emptied[threadIdx.x].initialize(Shape::kWarps);
+  if (threadIdx.x <= kMostSlots) {
+    barriers[threadIdx.x].filled.initialize(1);
+    barriers[threadIdx.x].emptied.initialize(Shape::kWarps);
+  }
   __syncthreads();
 
   if (warp >= Shape::kWarps) {
@@ -212,6 +222,18 @@ __global__ void __launch_bounds__(Shape::kAllThreads, Shape::kBlocksPerSm)
 #endif
 }
 
+int slots_beside(const Gpu& gpu, const StageLayout& layout, int blocks) {
+  return (shared_bytes_each(gpu, blocks) - layout.table_bytes -
+          static_cast<int>(sizeof(Barriers))) /
+         layout.bytes;
+}
+
+// A block has a multiprocessor to itself if its ring would otherwise be too short to hide a copy.
+template <class Shape>
+int blocks_per_sm(const Gpu& gpu, const StageLayout& layout) {
+  return slots_beside(gpu, layout, Shape::kBlocksPerSm) >= 3 ? Shape::kBlocksPerSm : 1;
+}
+
 template <class Shape>
 Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const Output& y,
            int parts) {
@@ -220,8 +242,9 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
   const StageLayout& layout = pipeline.layout;
   pipeline.schedule.parts = parts;
   const int beside_ring = layout.table_bytes + sizeof(Barriers);
-  const int room = shared_bytes_each(queue.features.gpu, Shape::kBlocksPerSm) - beside_ring;
-  pipeline.slots = std::clamp(room / layout.bytes, 2, kMostSlots);
+  const Gpu& gpu = queue.features.gpu;
+  pipeline.slots =
+      std::min(slots_beside(gpu, layout, blocks_per_sm<Shape>(gpu, layout)), kMostSlots);
   pipeline.ring_bytes = std::max(pipeline.slots * layout.bytes, Shape::kSumsBytes);
 
   const auto tokens = static_cast<uint64_t>(x.tokens);
@@ -242,10 +265,17 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
   const Launch shape{static_cast<unsigned>(pipeline.schedule.blocks()), Shape::kAllThreads,
                      pipeline.ring_bytes + beside_ring, parts};
   return visit_half(x.dtype, [&](auto zero) {
-    return visit_width<Shape>(layout, [&](auto kind) {
+    const auto launch = [&](auto kind) {
       return queue.launch(shape, wgmma_kernel<decltype(zero), decltype(kind)::value, Shape>,
                           pipeline);
-    });
+    };
+    if constexpr (std::is_same_v<Shape, LongShape>) {
+      return launch(WidthConstant<Width::kLevels>{});
+    } else if constexpr (std::is_same_v<Shape, WideShape>) {
+      return visit_plain_width<Shape>(layout, launch);
+    } else {
+      return visit_width<Shape>(layout, launch);
+    }
   });
 }
 
@@ -257,22 +287,27 @@ struct Cost {
   float cluster;  // To add up the parts.
 };
 
+constexpr float kLookupCost = 0.14F;  // What levels add to a stage.
+
 // Finds the shape of block, and the number of parts, that should finish first.
 class Choice {
  public:
-  Choice(const Queue& queue, const Input& x, const Output& y) : queue_(queue), x_(x), y_(y) {}
+  Choice(const Queue& queue, const PackedWeight& weight, const Input& x, const Output& y)
+      : queue_(queue), weight_(weight), x_(x), y_(y) {}
 
   template <class Shape>
   void consider(Cost cost) {
     const Schedule schedule = make_schedule(x_, y_, Shape::kOutputs, Shape::kTokens);
+    const int crowd = blocks_per_sm<Shape>(queue_.features.gpu, {weight_, Shape{}});
+    if (weight_.levels != nullptr && Shape::kLookup == Lookup::kNibbles) cost.stage += kLookupCost;
     for (int parts = 1; parts <= std::min(kMostParts, schedule.stages); ++parts) {
       const int alone = queue_.features.resident_clusters[0][parts - 1];
-      const int full = queue_.features.resident_clusters[Shape::kBlocksPerSm - 1][parts - 1];
+      const int full = queue_.features.resident_clusters[crowd - 1][parts - 1];
       if (alone == 0) continue;
       // How many blocks the busiest multiprocessor gets.
       const int64_t waves = (schedule.blocks() - 1) / full;
       const bool ends_crowded = schedule.blocks() - waves * full > alone;
-      const auto turns = static_cast<float>(waves * Shape::kBlocksPerSm + (ends_crowded ? 2 : 1));
+      const auto turns = static_cast<float>(waves * crowd + (ends_crowded ? 2 : 1));
       const auto stages = static_cast<float>(ceil_div(schedule.stages, parts));
       const float time =
           turns * (stages * cost.stage + cost.block + (parts > 1 ? cost.cluster : 0));
@@ -283,10 +318,11 @@ class Choice {
     }
   }
 
-  Status start(const PackedWeight& weight) const { return run_(queue_, weight, x_, y_, parts_); }
+  Status start() const { return run_(queue_, weight_, x_, y_, parts_); }
 
  private:
   const Queue& queue_;
+  const PackedWeight& weight_;
   const Input& x_;
   const Output& y_;
   float time_ = std::numeric_limits<float>::infinity();
@@ -300,7 +336,7 @@ Status matmul_wgmma(const Queue& queue, const PackedWeight& weight, Direction di
                     const Input& x, const Output& y) {
   constexpr Direction kForward = Direction::kForward;
   constexpr Cost kLargest = {1.28F, 4, 4};
-  Choice choice(queue, x, y);
+  Choice choice(queue, weight, x, y);
   if (direction == Direction::kBackward) {
     choice.consider<HopperShape<Direction::kBackward, 8, 2, 128, 1>>(kLargest);
   } else {
@@ -308,9 +344,13 @@ Status matmul_wgmma(const Queue& queue, const PackedWeight& weight, Direction di
     choice.consider<HopperShape<kForward, 8, 1, 32, 2>>({0.29F, 0.46F, 0.49F});
     choice.consider<HopperShape<kForward, 8, 1, 64, 2>>({0.42F, 0.95F, 0.61F});
     choice.consider<HopperShape<kForward, 8, 1, 128, 1>>({0.67F, 2.42F, 2.14F});
-    choice.consider<HopperShape<kForward, 8, 2, 128, 1>>(kLargest);
+    if (weight.levels != nullptr) {
+      choice.consider<LongShape>(kLargest);
+    } else {
+      choice.consider<WideShape>(kLargest);
+    }
   }
-  return choice.start(weight);
+  return choice.start();
 }
 
 }  // namespace opkiln::quant::gpu

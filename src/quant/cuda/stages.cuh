@@ -34,7 +34,7 @@ struct BlockShape {
   static constexpr int kPatchColumns = kIsForward ? kStageDepth : kOutputs;
   static constexpr int kPanelBytes = Tokens * kPanelRowBytes;
   static constexpr int kEntries = Warps * Tiles * 2 * kWarpSize;  // Of the warps' tables of groups.
-  static constexpr Lookup kLookup = Lookup::kShuffles;
+  static constexpr Lookup kLookup = Lookup::kPermutes;
   // Finished sums lie by token. The padding spreads a warp's stores over the banks.
   static constexpr int kSumsPitch = kOutputs + 4;
   static constexpr int kSumsBytes = Tokens * kSumsPitch * sizeof(float);
@@ -97,7 +97,7 @@ struct StageLayout {
           size_of(weight.super_dtype) * weight.super_factors(), 1);
     bytes = static_cast<int>(round_up(bytes, kStageAlignment));
     table_bytes = Shape::kEntries * (levels != nullptr ? sizeof(LevelGroups) : sizeof(Groups));
-    if (levels != nullptr && Shape::kLookup != Lookup::kShuffles) table_bytes += sizeof(PairTable);
+    if (levels != nullptr && Shape::kLookup != Lookup::kPermutes) table_bytes += sizeof(PairTable);
   }
 
   __device__ int unit_of(int array, int column) const {
@@ -114,8 +114,7 @@ template <Width Kind>
 using WidthConstant = std::integral_constant<Width, Kind>;
 
 template <class Shape, class Body>
-decltype(auto) visit_width(const StageLayout& layout, const Body& body) {
-  if (layout.levels != nullptr) return body(WidthConstant<Width::kLevels>{});
+decltype(auto) visit_plain_width(const StageLayout& layout, const Body& body) {
   if (layout.form.is_symmetric && layout.is_steady) {
     if (layout.bits == 4) return body(WidthConstant<Width::kFour>{});
     if constexpr (Shape::kIsForward) {
@@ -126,6 +125,12 @@ decltype(auto) visit_width(const StageLayout& layout, const Body& body) {
   if (layout.bits < 4) return body(WidthConstant<Width::kNarrow>{});
   if (layout.bits > 4) return body(WidthConstant<Width::kWide>{});
   return body(WidthConstant<Width::kNibble>{});
+}
+
+template <class Shape, class Body>
+decltype(auto) visit_width(const StageLayout& layout, const Body& body) {
+  if (layout.levels != nullptr) return body(WidthConstant<Width::kLevels>{});
+  return visit_plain_width<Shape>(layout, body);
 }
 
 // How the work is dealt out. `parts` consecutive blocks share the depth of the same results.
@@ -196,7 +201,7 @@ class StageReader {
     if constexpr (Kind == Width::kLevels) {
       const RoundedLevel<T> level(own_level(layout.levels));
       auto* pairs = reinterpret_cast<PairTable*>(shared + Shape::kEntries * sizeof(Groups));
-      if (Shape::kLookup != Lookup::kShuffles) pairs->fill(level.bits, warp, Shape::kWarps);
+      if (Shape::kLookup != Lookup::kPermutes) pairs->fill(level.bits, warp, Shape::kWarps);
       unpack_ = {level, pairs};
     }
     // Going forward, lane 4g + t reads line t of rows 2g and 2g + 1. Going backward it needs column
