@@ -30,7 +30,7 @@ ROUNDS = 5
 # Past this many tokens the arithmetic dominates, and a shorter rotation saves time.
 MEMORY_BOUND_TOKENS = 128
 FEWEST_CALLS = 24
-TABLES = {"mxfp4": "fp4", "nvfp4": "fp4", "iq4_nl": "iq4", "iq4_xs": "iq4", "nf4": "nf4"}
+TABLES = {"mxfp4": "fp4", "nvfp4": "fp4", "iq4_xs": "iq4", "nf4": "nf4"}
 
 
 @dataclasses.dataclass(frozen=True)

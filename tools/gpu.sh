@@ -77,11 +77,11 @@ sanitize() {
 # racecheck is slow, so it gets one weight for each way of unpacking.
 step_sanitize() {
   for isa in "" sm80; do
-    for tests in "symmetric or offsets or zeros" "super or permuted or zero_point" \
+    for tests in "symmetric or offsets or zeros" "own_level or nf4" "super or permuted or zero_point" \
       "views or int4mv or bad_indices or damaged or rounded"; do
       OPKILN_CUDA_ISA=$isa sanitize memcheck "($tests) and not real_models"
     done
-    for tests in 4-symmetric 4-offsets 3-super 8-zeros "rounded and dtype1"; do
+    for tests in 4-symmetric 4-offsets nvfp4_super 3-super 8-zeros "rounded and dtype1"; do
       OPKILN_CUDA_ISA=$isa sanitize racecheck "$tests"
     done
     for tool in memcheck racecheck; do
@@ -100,11 +100,16 @@ step_bench() {
   table() { python3 bench/cuda_linear.py "${@:2}" | tee "$results/$1.txt"; }
   table curve --json "$results/curve.json"
   OPKILN_CUDA_PDL=0 table no-early-start --engines opkiln --tokens 1 8 16 64
-  OPKILN_CUDA_ISA=sm80 table sm80 --engines opkiln --tokens 1 16 64 512
+  OPKILN_CUDA_ISA=sm80 table sm80 --engines opkiln --shapes 14336x4096 --tokens 1 16 64 512
   table widths --engines opkiln --shapes 28672x8192 --tokens 1 --bits {1..8} --group-sizes 32 128
   table forms --engines opkiln int4mv --shapes 14336x4096 --tokens 1 16 64 512 \
     --group-sizes 32 128 --dtypes bfloat16 float16 --forms symmetric offsets
-  table wide --engines opkiln dense --shapes 14336x4096 --tokens 16 64 512 --bits 2 3 6 8
+  table wide --engines opkiln --shapes 14336x4096 --tokens 1 16 64 512 --bits 8
+  local layers=(--shapes 4096x4096 14336x4096 4096x14336)
+  table narrow "${layers[@]}" --engines opkiln humming --tokens 1 8 16 32 64 512 --bits 2 3
+  table levels16 "${layers[@]}" --engines opkiln nvfp4 --tokens 1 32 256 --group-sizes 16
+  table levels32 "${layers[@]}" --engines opkiln mxfp4 iq4_xs --tokens 1 32 256 --group-sizes 32
+  table levels64 "${layers[@]}" --engines opkiln nf4 --tokens 1 32 256 --group-sizes 64
   table float32 --engines opkiln dense --shapes 14336x4096 --tokens 1 16 64 512 --dtypes float32
   python3 bench/cuda_attention.py | tee "$results/attention.txt"
   python3 bench/cuda_layers.py | tee "$results/layers.txt"

@@ -352,7 +352,7 @@ Status launch_decode(const Queue& queue, const Source& source, const Input& x, c
 // Blocks get as many warps as lets them all run at once.
 template <class Sums, int BlocksPerSm = 1, class Source>
 Status launch_decode(const Queue& queue, const Source& source, const Input& x, const Output& y) {
-  constexpr int kFewestWarps = 4;
+  constexpr int kFewestWarps = Source::kHasLevels ? 8 : 4;  // Each block fills a table.
   const int64_t blocks =
       ceil_div(source.row_tiles, Sums::kRowTiles) * ceil_div(x.tokens, Sums::kTokens);
   const int room = kMostDecodeWarps * BlocksPerSm * queue.features.gpu.multiprocessors;

@@ -122,7 +122,10 @@ __global__ void empty_sums(const Output y) {
 Status run_kernel(const Queue& queue, const PackedWeight& weight, Direction direction,
                   const Input& x, const Output& y) {
   const bool is_float = x.dtype == DType::kFloat32;
-  const int most_to_decode = is_float ? 32 : (queue.features.hopper ? 8 : 16);
+  // Lookups and more tokens compete for L1, which only a small weight can afford.
+  const bool is_crowded =
+      weight.levels != nullptr && int64_t{weight.rows} * weight.columns > 1 << 24;
+  const int most_to_decode = is_float ? 32 : (queue.features.hopper ? (is_crowded ? 4 : 8) : 16);
   if (direction == Direction::kForward && x.tokens <= most_to_decode && x.segments.count == 0) {
     return matmul_decode(queue, weight, x, y);
   }

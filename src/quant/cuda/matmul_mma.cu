@@ -3,7 +3,7 @@
 // depth, and a second kernel adds up their sums.
 #include <algorithm>
 
-#include "quant/cuda/stages.cuh"
+#include "quant/cuda/stage_reader.cuh"
 
 namespace opkiln::quant::gpu {
 namespace {

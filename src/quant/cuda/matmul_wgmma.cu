@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/wgmma.cuh"
-#include "quant/cuda/stages.cuh"
+#include "quant/cuda/stage_reader.cuh"
 
 namespace opkiln::quant::gpu {
 namespace {
@@ -283,11 +283,10 @@ Status run(const Queue& queue, const PackedWeight& weight, const Input& x, const
 // Only the ratios matter.
 struct Cost {
   float stage;
-  float block;    // To start, and to write the results.
-  float cluster;  // To add up the parts.
+  float block;        // To start, and to write the results.
+  float cluster;      // To add up the parts.
+  float lookups = 0;  // What levels add to a stage.
 };
-
-constexpr float kLookupCost = 0.14F;  // What levels add to a stage.
 
 // Finds the shape of block, and the number of parts, that should finish first.
 class Choice {
@@ -299,7 +298,7 @@ class Choice {
   void consider(Cost cost) {
     const Schedule schedule = make_schedule(x_, y_, Shape::kOutputs, Shape::kTokens);
     const int crowd = blocks_per_sm<Shape>(queue_.features.gpu, {weight_, Shape{}});
-    if (weight_.levels != nullptr && Shape::kLookup == Lookup::kNibbles) cost.stage += kLookupCost;
+    if (weight_.levels != nullptr) cost.stage += cost.lookups;
     for (int parts = 1; parts <= std::min(kMostParts, schedule.stages); ++parts) {
       const int alone = queue_.features.resident_clusters[0][parts - 1];
       const int full = queue_.features.resident_clusters[crowd - 1][parts - 1];
@@ -340,10 +339,10 @@ Status matmul_wgmma(const Queue& queue, const PackedWeight& weight, Direction di
   if (direction == Direction::kBackward) {
     choice.consider<HopperShape<Direction::kBackward, 8, 2, 128, 1>>(kLargest);
   } else {
-    choice.consider<HopperShape<kForward, 8, 1, 16, 2>>({0.23F, 0.57F, 0.24F});
-    choice.consider<HopperShape<kForward, 8, 1, 32, 2>>({0.29F, 0.46F, 0.49F});
-    choice.consider<HopperShape<kForward, 8, 1, 64, 2>>({0.42F, 0.95F, 0.61F});
-    choice.consider<HopperShape<kForward, 8, 1, 128, 1>>({0.67F, 2.42F, 2.14F});
+    choice.consider<HopperShape<kForward, 8, 1, 16, 2>>({0.23F, 0.57F, 0.24F, 0.09F});
+    choice.consider<HopperShape<kForward, 8, 1, 32, 2>>({0.29F, 0.46F, 0.49F, 0.1F});
+    choice.consider<HopperShape<kForward, 8, 1, 64, 2>>({0.42F, 0.95F, 0.61F, 0.16F});
+    choice.consider<HopperShape<kForward, 8, 1, 128, 1>>({0.67F, 2.42F, 2.14F, 0.12F});
     if (weight.levels != nullptr) {
       choice.consider<LongShape>(kLargest);
     } else {

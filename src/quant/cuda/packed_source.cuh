@@ -43,11 +43,18 @@ struct PackedSource {
            (int64_t{row_tile} * column_tiles + column_tile) * (Bits * kRowPairs);
   }
 
+  // A warp's four tiles start in the same banks of L1. Lookups need the time that this costs, so
+  // with levels every other lane loads each two lines in reverse.
+  __device__ static bool is_reversed() { return Levels && threadIdx.x % 2 != 0; }
+
   __device__ Codes load(int row_tile, int column_tile, int g) const {
     Codes codes;
     const uint2* words = tile(row_tile, column_tile) + g;
 #pragma unroll
-    for (int line = 0; line < Bits; ++line) codes.lines[line] = load_once(words + line * kRowPairs);
+    for (int line = 0; line < Bits; ++line) {
+      const int shift = is_reversed() ? (line % 2 == 0 ? kRowPairs : -kRowPairs) : 0;
+      codes.lines[line] = load_once(words + shift + line * kRowPairs);
+    }
     return codes;
   }
 
@@ -74,7 +81,7 @@ struct PackedSource {
   __device__ static uint32_t pair(const Codes& codes, int row, int s, int j) {
     const uint32_t low = nibbles<0>(codes, row, j);
     if constexpr (Levels) {
-      return low;
+      return is_reversed() ? nibbles<0>(codes, row, j ^ 1) : low;
     } else if constexpr (Bits <= 4) {
       return nibble_pair<T, Bits>(low, s);
     } else {
