@@ -11,7 +11,7 @@
 //   pair<T>(codes, row, s, j), place(s, j)    pair j of columns 8s to 8s + 7, as in codes.cuh
 //   kPairsAreApart    whether pair j is columns j and j + 4 of those, or 2j and 2j + 1
 //   kIsSymmetric
-//   kHasLevels        whether weight.levels is a table; pair() is then as levels.cuh takes it
+//   kHasLevels        whether weight.levels is a table; pair() is then the whole word of codes
 //   kIsLight          whether two row tiles fit in 64 registers
 //   plain_groups and exact_groups(row_tile, step, g)
 //   prefetch_start(row_tile, column_tiles, lane)
@@ -39,6 +39,8 @@ struct DecodePlace {
   bool is_inside;
   int g;
   int t;
+
+  __device__ bool has_token(const Input& x, int token) const { return token < x.tokens; }
 
   template <class T>
   __device__ const uint4* activations(const Input& x, int token) const {
@@ -114,7 +116,7 @@ struct HalfSums {
     for (int m = 0; m < Tokens / 8; ++m) {
       const uint4* row = at.template activations<T>(x, first_token + 8 * m + at.g);
       // L1 has little time to spare for lanes without a token, whose sums nobody reads.
-      const bool is_read = first_token + 8 * m + at.g < x.tokens;
+      const bool is_read = at.has_token(x, first_token + 8 * m + at.g);
 #pragma unroll
       for (int s = 0; s < 4; ++s) inputs[m][s] = is_read ? row[s] : any_words();
     }

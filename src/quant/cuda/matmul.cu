@@ -112,6 +112,14 @@ Status align(Context& context, PackedWeight& weight) {
                rows * weight.super_groups * weight.super_factors() * size_of(weight.super_dtype));
 }
 
+int most_halves_to_decode(const Features& features, const PackedWeight& weight) {
+  if (!features.hopper) return 16;
+  // Past four tokens L1 holds the decode kernel back, and a large weight repays wgmma's slow start.
+  const int64_t size = int64_t{weight.rows} * weight.columns;
+  if (weight.levels != nullptr) return size > 1 << 24 ? 4 : 8;
+  return size > 1 << 26 && weight.bits == 4 && GroupForm(weight).is_symmetric ? 4 : 8;
+}
+
 // The result when the depth is zero.
 __global__ void empty_sums(const Output y) {
   await_earlier_kernels();
@@ -122,10 +130,7 @@ __global__ void empty_sums(const Output y) {
 Status run_kernel(const Queue& queue, const PackedWeight& weight, Direction direction,
                   const Input& x, const Output& y) {
   const bool is_float = x.dtype == DType::kFloat32;
-  // Lookups and more tokens compete for L1, which only a small weight can afford.
-  const bool is_crowded =
-      weight.levels != nullptr && int64_t{weight.rows} * weight.columns > 1 << 24;
-  const int most_to_decode = is_float ? 32 : (queue.features.hopper ? (is_crowded ? 4 : 8) : 16);
+  const int most_to_decode = is_float ? 32 : most_halves_to_decode(queue.features, weight);
   if (direction == Direction::kForward && x.tokens <= most_to_decode && x.segments.count == 0) {
     return matmul_decode(queue, weight, x, y);
   }

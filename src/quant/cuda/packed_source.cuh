@@ -18,7 +18,7 @@ struct PackedSource {
 
   static constexpr bool kIsSymmetric = Symmetric;
   static constexpr bool kHasLevels = Levels;
-  static constexpr bool kIsLight = Bits <= 4;
+  static constexpr bool kIsLight = Bits <= 4 && (Symmetric || !Levels);
   static constexpr bool kPairsAreApart = false;
 
   PackedWeight weight;
