@@ -49,7 +49,8 @@ using Barriers = SlotBarriers[kMostSlots + 1];
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-// L2 prefetches this many stages while the kernel ahead finishes.
+// L2 prefetches this many stages while the kernel ahead finishes, and the kernel behind is let in
+// when this many are left.
 constexpr int kOverlapStages = 4;
 
 struct RingPosition {
@@ -97,7 +98,6 @@ __device__ void feed(const Pipeline& pipeline, const BlockWork<Shape>& work, cha
       copy_box(slot + panel * Shape::kPanelBytes, pipeline.activations, origin, filled);
     }
   }
-  admit_next_kernel();
 }
 
 template <class T, Width Kind, bool Uniform, class Shape>
@@ -112,6 +112,7 @@ __device__ void accumulate(const Pipeline& pipeline, const BlockWork<Shape>& wor
   if constexpr (Kind == Width::kLevels) sync_first<Shape::kThreads>();
   SlotBarriers* previous = &barriers[kMostSlots];
   const auto multiply = [&](const char* slot, uint64_t activations, int stage) {
+    if (work.end_stage - stage <= kOverlapStages) admit_next_kernel();
     reader.begin(slot, work.first_column(stage));
 #pragma unroll
     for (int first = 0; first < kStageSteps; first += kBatchSteps) {
