@@ -92,6 +92,8 @@ class RowTileProduct {
     int column_tile = 0;
     int g = 0;
 
+    __device__ bool has_token(const Input& /*x*/, int /*token*/) const { return true; }
+
     template <class>
     __device__ const uint4* activations(const Input& /*x*/, int /*token*/) const {
       return inputs;
