@@ -93,7 +93,7 @@ void declare_packed_weight(Op<Args>& op) {
       .range(0, 255)
       .defaults_to("None");
   op.input(&Weight::levels, "levels", "[16]", DType::kFloat32,
-           "What each code of 4 bits stands for, in place of code - zero. Not on CUDA.")
+           "What each code of 4 bits stands for, in place of code - zero.")
       .defaults_to("None");
   op.check([](const Args& args, Context& context) { return check_packed_weight(args, context); });
 }
