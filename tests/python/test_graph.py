@@ -64,11 +64,11 @@ def test_sizes_follow_the_inputs_up_to_the_recorded_ones(device):
     for tokens in (9, 0, 1):
         x = torch.randn(tokens, 32, device=device)
         assert torch.equal(executor.prepare(x)()[0], ops._swiglu(layer(x)))
-    with pytest.raises(
-        RuntimeError, match=r"opkiln::linear: y needs 2560 bytes.* recorded for 2304"
-    ):
+    # On CUDA the gate is folded into the product, whose result is then half as wide.
+    sizes = "2560 bytes.* 2304" if weight.device.type == "cpu" else "1280 bytes.* 1152"
+    with pytest.raises(RuntimeError, match=f"linear: y needs {sizes}"):
         executor.prepare(torch.randn(10, 32, device=device))()
-    with pytest.raises(RuntimeError, match=r"opkiln::linear: x must have shape"):
+    with pytest.raises(RuntimeError, match="linear: x must have shape"):
         executor.prepare(torch.randn(1, 31, device=device))()
 
 
