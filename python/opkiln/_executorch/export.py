@@ -55,8 +55,9 @@ def export(
             them on that GPU, or on the CPU where there is none. Exporting needs no GPU.
         check: whether to run the program on the examples first, and refuse it unless it gives the
             module's results.
-        fuse: whether attention, norms and low-bit layers' activations become opkiln's fused ops,
-            which a runtime then needs. With a delegate other than XNNPACK they never do.
+        fuse: whether attention, norms, low-bit layers' activations and the float layers that are
+            slow in XNNPACK become opkiln's ops, which a runtime then needs. With another delegate
+            in ``partitioners`` they never do.
         calibration: typical inputs, as an iterable of tensors or of tuples of arguments. With it,
             convolutions run in int8 in XNNPACK.
     """

@@ -47,9 +47,10 @@ class LanguageModel:
         max_sequences: the most answers in a batch; others wait. By default 64, or 4 where they
             only take turns: off the fused path.
         cache_tokens: the most tokens that all answers hold in the cache, which also limits the
-            context. By default, what a quarter of the memory holds, and at least one context.
+            context. By default, what a quarter of the memory holds (on CUDA, of the GPU's free
+            memory), and at least one context.
         cache_dtype: ``"int8"`` nearly halves the cache, at some cost in quality. It needs the
-            fused path, and an export keeps it.
+            fused path. An export keeps it, and one for Metal is refused.
         **scheme: the arguments of :func:`quantize_`. A float model is quantized by their defaults.
             Of a quantized one, they change only the layers that it left in float.
 
