@@ -181,7 +181,8 @@ def measure(options: argparse.Namespace, model: Any, own: opkiln.LanguageModel) 
 
 
 def measure_transformers(options: argparse.Namespace) -> None:
-    """Its defaults, on new random weights. Those may need the memory of the 4-bit model."""
+    """On new random weights. Those may need the memory of the 4-bit model."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans each new length, which is slow.
     gc.collect()
     torch.cuda.empty_cache()
     with torch.device("cuda"):
@@ -189,7 +190,7 @@ def measure_transformers(options: argparse.Namespace) -> None:
     generate, length = transformers_engine(model.eval()), options.prompts[0]
     # Its steps are all alike, and slow.
     count = min(options.new_tokens, 16)
-    generate(random_prompts(1, length)[0], count)  # PyTorch plans each length when it is new.
+    generate(random_prompts(1, length)[0], count)
     rounds = [generate(random_prompts(1, length)[0], count) for _ in range(ROUNDS)]
     print_row("transformers, bf16", 1, length, rounds)
 
