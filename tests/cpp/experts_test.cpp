@@ -113,6 +113,37 @@ TEST(ExpertLinear, TheReferenceGivesEachPairItsRowsOfTheWholeProduct) {
   }
 }
 
+// A program for CUDA holds them, and may run on a CPU.
+TEST(ExpertLinear, FoldedOpsUseTheKernelsOfThoseThatTheyStandFor) {
+  Random random(0);
+  Arguments product = random_weight(random, 96, 200, 4);
+  product.insert({{"x", Tensor::uniform(DType::kFloat32, {5, 200}, -1, 1, random)},
+                  {"experts", random_experts(random, 5, 2, 3)},
+                  {"expert_count", int64_t{3}},
+                  {"activations", std::string("float")}});
+  const Tensor shares = Tensor::uniform(DType::kFloat32, {5, 2}, 0, 1, random);
+  for (const Isa isa : available_isas()) {
+    const auto result = [&](const std::string& op, const Arguments& arguments) {
+      return run("opkiln::" + op, arguments, isa).only();
+    };
+    const auto folded = [&](const std::string& op, Arguments own) {
+      own.insert(product.begin(), product.end());
+      return result(op, own);
+    };
+    const auto gated = [&](const std::string& gate) {
+      return folded("_expert_linear_gate", {{"gate", gate}, {"slope", 1.7}, {"limit", 2.5}});
+    };
+    const Tensor products = result("_expert_linear", product);
+    EXPECT_TRUE(gated("silu").same_bits(
+        result("_swiglu", {{"gate_and_up", products}, {"activation", std::string("silu")}})));
+    EXPECT_TRUE(gated("clamped").same_bits(
+        result("_clamped_swiglu", {{"pairs", products}, {"slope", 1.7}, {"limit", 2.5}})));
+    EXPECT_TRUE(
+        folded("_expert_linear_mix", {{"shares", shares}})
+            .same_bits(result("_mix_experts", {{"outputs", products}, {"shares", shares}})));
+  }
+}
+
 TEST(ExpertLinear, RefusesWhatWouldReadElsewhere) {
   Random random(0);
   Arguments good = weight_of(Tensor::full(DType::kUInt8, {32, 32}, 1), 4, 32, 1);

@@ -2,8 +2,8 @@
 #include <cinttypes>
 
 #include "ops/experts/experts.h"
+#include "ops/experts/separate.h"
 #include "ops/indices.h"
-#include "ops/swiglu/swiglu.h"
 
 namespace opkiln::ops {
 namespace {
@@ -39,35 +39,11 @@ Status check_mix(const ExpertLinearMixArgs& args, Context& context) {
   return check_expert_linear(args, context);
 }
 
-// What _expert_linear would give, in scratch.
-Status find_products(ExpertLinearArgs args, TensorView& products, Context& context) {
-  TensorView& y = args.y;
-  y.rank = 3;
-  y.sizes[1] = args.experts.size(1);
-  y.sizes[2] = y.strides[1] = args.out_features / args.expert_count;
-  y.strides[0] = y.sizes[1] * y.sizes[2];
-  y.strides[2] = 1;
-  char* data = nullptr;
-  OPKILN_TRY(context.scratch(data, y.numel() * size_of(y.dtype)));
-  y.data = data;
-  products = y;
-  return expert_linear_reference(args, context);
-}
-
-Status gate_reference(const ExpertLinearGateArgs& args, Context& context) {
-  TensorView products;
-  OPKILN_TRY(find_products(args, products, context));
-  if (args.gate == ExpertGate::kClamped) {
-    return clamped_swiglu_reference({products, args.slope, args.limit, args.y}, context);
-  }
-  return swiglu_reference({products, static_cast<GateActivation>(args.gate), args.y}, context);
-}
-
-Status mix_reference(const ExpertLinearMixArgs& args, Context& context) {
-  TensorView products;
-  OPKILN_TRY(find_products(args, products, context));
-  return mix_experts_reference({products, args.shares, args.shared, args.shared_share, args.y},
-                               context);
+template <class Args>
+Status folded_reference(const Args& args, Context& context) {
+  return SeparateExpertKernels{expert_linear_reference, swiglu_reference, clamped_swiglu_reference,
+                               mix_experts_reference}
+      .run(args, context);
 }
 
 template <class Args>
@@ -86,6 +62,36 @@ void declare_product(Op<Args>& op) {
 }
 
 }  // namespace
+
+Status SeparateExpertKernels::find_products(ExpertLinearArgs args, TensorView& products,
+                                            Context& context) const {
+  TensorView& y = args.y;
+  y.rank = 3;
+  y.sizes[1] = args.experts.size(1);
+  y.sizes[2] = y.strides[1] = args.out_features / args.expert_count;
+  y.strides[0] = y.sizes[1] * y.sizes[2];
+  y.strides[2] = 1;
+  char* data = nullptr;
+  OPKILN_TRY(context.scratch(data, y.numel() * size_of(y.dtype)));
+  y.data = data;
+  products = y;
+  return expert_linear(args, context);
+}
+
+Status SeparateExpertKernels::run(const ExpertLinearGateArgs& args, Context& context) const {
+  TensorView products;
+  OPKILN_TRY(find_products(args, products, context));
+  if (args.gate == ExpertGate::kClamped) {
+    return clamped_swiglu({products, args.slope, args.limit, args.y}, context);
+  }
+  return swiglu({products, static_cast<GateActivation>(args.gate), args.y}, context);
+}
+
+Status SeparateExpertKernels::run(const ExpertLinearMixArgs& args, Context& context) const {
+  TensorView products;
+  OPKILN_TRY(find_products(args, products, context));
+  return mix_experts({products, args.shares, args.shared, args.shared_share, args.y}, context);
+}
 
 OPKILN_OP(_expert_linear, ExpertLinearArgs) {
   op.doc("linear, by each token's own experts. Their weights are the rows of one packed weight.");
@@ -110,7 +116,8 @@ OPKILN_OP(_expert_linear_gate, ExpertLinearGateArgs) {
   op.output(&Args::y, "y", "[T, top_k, out_features / expert_count / 2]", dtype_of("x"),
             "The gated products.");
   op.check(check_gate);
-  op.kernel(Device::kCpu, gate_reference);
+  op.kernel(Device::kCpu, folded_reference<Args>);
+  op.kernel(OPKILN_SIMD_VERSIONS(expert_linear_gate));
 }
 
 OPKILN_OP(_expert_linear_mix, ExpertLinearMixArgs) {
@@ -125,7 +132,8 @@ OPKILN_OP(_expert_linear_mix, ExpertLinearMixArgs) {
   quant::declare_packed_weight(op);
   op.output(&Args::y, "y", "[T, out_features / expert_count]", dtype_of("x"), "The sums.");
   op.check(check_mix);
-  op.kernel(Device::kCpu, mix_reference);
+  op.kernel(Device::kCpu, folded_reference<Args>);
+  op.kernel(OPKILN_SIMD_VERSIONS(expert_linear_mix));
 }
 
 }  // namespace opkiln::ops

@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/float_rows.h"
 #include "opkiln/simd/exp.h"
+#include "ops/experts/separate.h"
 
 namespace opkiln::ops::OPKILN_SIMD {
 namespace {
@@ -14,6 +15,7 @@ using simd::kLanes;
 
 constexpr int64_t kTaskValues = 32768;
 constexpr int64_t kSpan = 256;
+constexpr SeparateExpertKernels kSeparate{expert_linear, swiglu, clamped_swiglu, mix_experts};
 
 // Calls body(row, column, count) for spans of at most kSpan columns of `y`.
 template <class Body>
@@ -84,6 +86,14 @@ Status mix_experts(const MixExpertsArgs& args, Context& context) {
     });
   });
   return Status::success();
+}
+
+Status expert_linear_gate(const ExpertLinearGateArgs& args, Context& context) {
+  return kSeparate.run(args, context);
+}
+
+Status expert_linear_mix(const ExpertLinearMixArgs& args, Context& context) {
+  return kSeparate.run(args, context);
 }
 
 }  // namespace opkiln::ops::OPKILN_SIMD
