@@ -15,10 +15,10 @@ import fnmatch
 import functools
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,11 @@ def run(*command: Any) -> dict[str, float]:
     """What the command cost."""
     print("+", *command, file=sys.stderr, flush=True)
     arguments = [str(it) for it in command]
-    _, status, usage = os.wait4(os.posix_spawnp(arguments[0], arguments, os.environ), 0)
-    if status:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), arguments)
-    return {"cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_bytes": usage.ru_maxrss * 1024}
+    # Through GNU time, since a child's own peak would start from this process's.
+    with tempfile.NamedTemporaryFile("r") as report:
+        subprocess.run(["time", "-f", "%U %S %M", "-o", report.name, *arguments], check=True)
+        user, system, kibibytes = map(float, report.read().split())
+    return {"cpu_seconds": user + system, "peak_bytes": kibibytes * 1024}
 
 
 def kept(path: Path, write: Callable[[Path], object]) -> Path:
