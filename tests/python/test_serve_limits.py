@@ -36,7 +36,7 @@ def stepping_by_hand(model):
     pool, allowed = parts_of(model)[1].pool, threading.Semaphore(0)
     step = pool.step
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool, "step", lambda feeds: allowed.acquire() and step(feeds))
+        patch.setattr(pool, "step", lambda *given: allowed.acquire() and step(*given))
         try:
             yield allowed
         finally:
@@ -126,7 +126,7 @@ def test_a_body_that_never_comes_loses_its_place(model, monkeypatch):
 
 
 def test_a_failed_step_is_an_error_and_the_server_goes_on(model):
-    def fail(_):
+    def fail(*_):
         raise RuntimeError("out of memory")
 
     with serving(model) as client:
