@@ -30,7 +30,7 @@ from opkiln._quant.calibrate.trace import Residual, Stage, input_of
 from opkiln._quant.expert_linear import float_product
 from opkiln._quant.weight import join_rows, row_blocks
 
-_LARGE_INPUT = 2**23  # Bytes. With smaller ones, releasing memory costs more time than it is worth.
+_LARGE_INPUT = 2**22  # Bytes. With smaller ones, releasing memory costs more time than it is worth.
 _DAMPING = 0.01
 _TEXT_DAMPING = 0.2
 # A tied embedding pays for every move of the output layer's weight, whatever the inputs say.
@@ -128,10 +128,12 @@ class Compensation:
         self._in_float.clear()
         if not stage.layers[0].is_of_experts:
             self._measure(stage, examples, pairs)
+        release_freed_memory()
         self._solve(stage)
         for call in (call for pair in pairs for call in pair if call.waits_at is stage):
             call.advance()
-            if call.input is not None and call.input.nbytes > _LARGE_INPUT:
+            # One that has ended has been through the output layer, which is the largest.
+            if call.input is None or call.input.nbytes >= _LARGE_INPUT:
                 release_freed_memory()
 
     def _forward(self, layer: Layer, module: Any, quantized: Any, *args: Any, **kwargs: Any) -> Any:
@@ -210,6 +212,7 @@ class Compensation:
         sizes = {layer.weight.group_size for layer in stage.layers}
         solvers = {size: Solver(hessian, scales, size) for size in sizes}
         del hessian
+        release_freed_memory()
         drift = None if drifts is None else solvers[first.weight.group_size].least_squares(drifts)
         del drifts
         for layer in stage.layers:

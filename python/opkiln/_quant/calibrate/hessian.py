@@ -147,13 +147,25 @@ def factor(hessian: torch.Tensor, order: torch.Tensor) -> tuple[torch.Tensor, to
     ``feedback`` is upper triangular, with ones on its diagonal. A column's cost is that of the part
     of its rounding error that the columns after it can't make up for.
     """
-    backwards = order.flip(0)
-    matrix = hessian[backwards[:, None], backwards]
+    backwards, growth = order.flip(0), 1.0
+    failed = torch.empty((), dtype=torch.int32, device=hessian.device)
     while True:
-        lower, failed = torch.linalg.cholesky_ex(matrix)
+        # In place, and so by columns, since these matrices set the peak of memory.
+        lower = hessian.T[backwards[:, None], backwards].contiguous().T
+        lower.diagonal().mul_(growth)
+        torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:
             break
-        matrix.diagonal().mul_(1.05)  # float32's rounding made it indefinite.
-    del matrix
+        growth *= 1.05  # float32's rounding made it indefinite.
     roots = lower.diagonal().clone()
-    return lower.div_(roots).flip(0, 1), roots.square().flip(0)
+    _reverse_(lower.div_(roots).T)
+    return lower, roots.square().flip(0)
+
+
+def _reverse_(matrix: torch.Tensor) -> None:
+    """Both its rows and its columns."""
+    half = (len(matrix) + 1) // 2
+    for first in range(0, half, _BAND):
+        end = min(first + _BAND, half)
+        top, bottom = matrix[first:end], matrix[len(matrix) - end : len(matrix) - first]
+        top[:], bottom[:] = bottom.flip(0, 1), top.flip(0, 1)

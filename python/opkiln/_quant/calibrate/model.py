@@ -84,7 +84,7 @@ def _quantize_calibrated(
 def _token_count(model: nn.Module, settings: Calibration) -> int:
     """Every token's activations are in memory at once, so a wide model takes fewer by default."""
     widths = (it.in_features for it in model.modules() if isinstance(it, nn.Linear))
-    return settings.tokens or (16384 if max(widths, default=0) <= 4096 else 10240)
+    return settings.tokens or (16384 if max(widths, default=0) <= 4096 else 9216)
 
 
 def _given_examples(model: Any, settings: Calibration) -> list[Example] | None:
