@@ -92,11 +92,15 @@ test-emulated: arm install-with-tests
 	done
 	python -m pytest tests/emulated --junitxml "$(REPORTS)/emulated.xml"
 
-sanitize: $(VENV)/.requirements
+# Python is not built with the sanitizers, so their runtime must be loaded first, and it leaks.
+sanitize: install-with-tests
 	cmake -S . -B build/sanitize -DOPKILN_TESTS=ON -DOPKILN_SANITIZE=ON -DOPKILN_TORCH=OFF \
 		-DOPKILN_RUNNER=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
 	cmake --build build/sanitize
 	$(CTEST) --test-dir build/sanitize --output-junit "$(REPORTS)/sanitize.xml"
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 OPKILN_TEST_BUILD=sanitize python -m pytest --capture=sys \
+		tests/metal/test_delegate_host.py -k "llama2 or qwen3_5"
 
 lint: install-with-tests
 	@clang-format --dry-run --Werror $(NATIVE_SOURCES)

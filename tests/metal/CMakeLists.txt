@@ -40,10 +40,6 @@ add_metal_test(metal_linear_test "*Linear*Reference*")
 add_metal_test(metal_other_ops_test "*Reference*:Metal.*-*Linear*Reference*")
 add_metal_test(metal_emulator_test "Emulator.*")
 
-if(OPKILN_SANITIZE)
-  return()
-endif()
-
 if(TARGET opkiln_torch)
   add_library(mock_mps SHARED hosts/torch_mps.cpp)
   target_include_directories(mock_mps SYSTEM PRIVATE

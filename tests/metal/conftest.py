@@ -9,13 +9,16 @@ from unittest import mock
 import pytest
 import torch
 
-from emulate import EXECUTORCH_ADAPTER, MISSING, MOCK, Mps
+from emulate import BUILD, EXECUTORCH_ADAPTER, MISSING, MOCK, Mps
 
 
 class _Redirected(ctypes.CDLL):
     def __init__(self, name, *args, **kwargs):
-        is_adapter = Path(str(name)).name == "libopkiln_executorch.so"
-        super().__init__(str(EXECUTORCH_ADAPTER) if is_adapter else name, *args, **kwargs)
+        own = {
+            "libopkiln_executorch.so": str(EXECUTORCH_ADAPTER),
+            "libopkiln_ops.so": str(BUILD / "libopkiln_ops.so"),
+        }
+        super().__init__(own.get(Path(str(name)).name, name), *args, **kwargs)
 
 
 _MPS = None

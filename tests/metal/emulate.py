@@ -10,15 +10,18 @@ It needs the libraries that `make install-with-tests` builds.
 
 import contextlib
 import ctypes
+import os
 import runpy
 import sys
 from pathlib import Path
 
 import torch
 
-BUILD = Path(__file__).resolve().parents[2] / "build" / "dev" / "tests" / "metal"
-MOCK = BUILD / "libmock_mps.so"
-EXECUTORCH_ADAPTER = BUILD / "libexecutorch_on_emulator.so"
+BUILDS = Path(__file__).resolve().parents[2] / "build"
+MOCK = BUILDS / "dev/tests/metal/libmock_mps.so"
+# `make sanitize` names its own, which has no PyTorch adapter and so no mock of MPS.
+BUILD = BUILDS / os.environ.get("OPKILN_TEST_BUILD", "dev")
+EXECUTORCH_ADAPTER = BUILD / "tests/metal/libexecutorch_on_emulator.so"
 MISSING = "the Metal emulator is not built; it needs x86-64 Linux and clang 19 or later"
 
 
@@ -28,6 +31,7 @@ class Mps:
     def __init__(self):
         if "opkiln" in sys.modules:
             raise RuntimeError("the Metal emulator must be loaded before opkiln")
+        ctypes.CDLL(str(BUILD / "tests/metal/libmetal_emulator.so"))  # The mock then shares it.
         self.mock = ctypes.CDLL(str(MOCK), ctypes.RTLD_GLOBAL)
         self.mock.mock_mps_last_fault.restype = ctypes.c_char_p
 
