@@ -47,7 +47,7 @@ def quantize_(
         size_mb: the size of all the model's weights, in millions of bytes. In place of ``bits``,
             each layer's width is chosen to fill it. A language model then calibrates on ``"self"``
             by default.
-        calibration_tokens: how much text to use; by default 16,384, or 9,216 for a wide model.
+        calibration_tokens: how much text to use; by default 16,384, or 8,192 for a wide model.
         seed: for the text that the model writes, and the order of examples.
         tokenizer: a transformers one for text, if not that of the model's checkpoint.
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import threading
+import weakref
 
 import pytest
 import torch
@@ -270,6 +271,18 @@ def test_the_command_the_function_and_the_language_model_agree(checkpoint):
         lm = opkiln.LanguageModel(given, calibration=checkpoint / "text")
         assert lm.why_not_fused is None and torch.equal(lm.logits([3, 4, 5]), wanted)
     assert same_state(source, opkiln.load_model("float"))
+
+
+def test_a_plainly_rounded_weight_is_freed_when_its_layer_is_calibrated():
+    model, seen = mlp(), []
+
+    def watch(layer, _args):
+        seen.append(weakref.ref(layer.packed))
+        assert len({it() for it in seen} - {None}) == 1
+
+    model[0].register_forward_pre_hook(watch)
+    opkiln.quantize_(model, calibration=correlated(256))
+    assert seen[0]() is None
 
 
 def test_the_model_continues_openings_and_random_tokens():

@@ -131,7 +131,7 @@ def _add_calibration_options(group: Any, sizes: str | None) -> None:
         "--calibration-tokens",
         type=count_up_to(MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS),
         metavar="N",
-        help="default: 16384, or 9216 for a wide model",
+        help="default: 16384, or 8192 for a wide model",
     )
     group.add_argument(
         "--calibration-seed", type=count_up_to(2**63 - 1, 0), metavar="N", help="default: 0"

@@ -130,7 +130,10 @@ class Compensation:
             self._measure(stage, examples, pairs)
         release_freed_memory()
         self._solve(stage)
-        for call in (call for pair in pairs for call in pair if call.waits_at is stage):
+        # The quantized calls go first, and so are gone when the float output layer is read.
+        for call in (
+            it for side in zip(*pairs, strict=True) for it in side if it.waits_at is stage
+        ):
             call.advance()
             # One that has ended has been through the output layer, which is the largest.
             if call.input is None or call.input.nbytes >= _LARGE_INPUT:

@@ -48,15 +48,17 @@ class Solver:
         the two estimates agree on it, as in a Wiener filter.
         """
         solve = torch.linalg.solve_triangular
-        x = (halves[..., self._order] / self._smoothing).mT
-        a, b = (solve(self._feedback, it, upper=True, unitriangular=True) for it in x)
-        x = a + b
-        powers = torch.stack([4 * (a * b).sum(dim=1), x.square().sum(dim=1)]) / self._costs
+        ordered = (it[:, self._order].div_(self._smoothing).T for it in halves)
+        x, other = (solve(self._feedback, it, upper=True, unitriangular=True) for it in ordered)
+        agreement = 4 * (x * other).sum(dim=1)
+        x += other
+        del other
+        powers = torch.stack([agreement, x.square().sum(dim=1)]) / self._costs
         powers = F.pad(powers, (0, -len(x) % _TRUST_COLUMNS)).view(2, -1, _TRUST_COLUMNS).sum(dim=2)
         trust = (powers[0] / powers[1]).nan_to_num_(0).clamp_(0, 1)
         x *= (trust.repeat_interleave(_TRUST_COLUMNS)[: len(x)] / self._costs)[:, None]
         x = solve(self._feedback.T, x, upper=False, unitriangular=True)
-        return (x.T / self._smoothing)[:, self._order.argsort()]
+        return x.T.div_(self._smoothing)[:, self._order.argsort()]
 
     def quantize(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:
         """``w`` times the smoothing, with scales of ``dtype``."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,7 +85,7 @@ def _quantize_calibrated(
 def _token_count(model: nn.Module, settings: Calibration) -> int:
     """Every token's activations are in memory at once, so a wide model takes fewer by default."""
     widths = (it.in_features for it in model.modules() if isinstance(it, nn.Linear))
-    return settings.tokens or (16384 if max(widths, default=0) <= 4096 else 9216)
+    return settings.tokens or (16384 if max(widths, default=0) <= 4096 else 8192)
 
 
 def _given_examples(model: Any, settings: Calibration) -> list[Example] | None:
@@ -173,7 +174,8 @@ def _at_eight_bits(layers: list[Layer]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
+    # Weakly, or each layer's plainly rounded weight would outlive its replacement.
+    modes = weakref.WeakKeyDictionary({module: module.training for module in model.modules()})
     model.eval()
     try:
         yield
