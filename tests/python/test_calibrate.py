@@ -169,6 +169,43 @@ def test_a_token_that_starts_or_ends_every_sequence_is_kept_best():
     assert all(error(model, original, end) < 0.4 * usual for end in ends)
 
 
+class Narrowed(nn.Module):
+    """Only a few directions of a layer's output reach the model's."""
+
+    def __init__(self, layer, width):
+        super().__init__()
+        self.layer = layer
+        self.register_buffer("directions", torch.randn(width, 6))
+
+    def forward(self, x):
+        return self.layer(x) @ self.directions
+
+
+@pytest.mark.parametrize("scheme", [{}, {"symmetric": False}, {"levels": "nf4"}], ids=str)
+@pytest.mark.parametrize("width", [90, 1030])
+def test_rows_make_up_for_each_other_where_the_inputs_give_no_help(width, scheme, device):
+    original, x = Narrowed(nn.Linear(40, width), width).to(device), torch.randn(4096, 40).to(device)
+    model, _ = quantized(original, calibration=x[256:], **scheme)
+    plain, _ = quantized(original, **scheme)
+    assert error(model, original, x[:256]) < 0.6 * error(plain, original, x[:256])
+
+
+def test_an_embedding_is_calibrated_also_for_tokens_that_no_example_has(device):
+    original, ids = Narrowed(nn.Embedding(200, 64), 64).to(device), torch.arange(200).to(device)
+    model, report = quantized(original, calibration=ids[:100].repeat(8))
+    plain, _ = quantized(original)
+    assert error(model, original, ids[100:]) < 0.5 * error(plain, original, ids[100:])
+    assert "calibrated" in str(report)
+
+
+def test_a_model_without_gradients_is_calibrated_with_a_warning():
+    original, x = mlp(), correlated(300)
+    original.register_forward_hook(lambda _model, _args, y: torch.from_numpy(y.numpy()))
+    with pytest.warns(UserWarning, match="calibration left out (gradients|distillation)"):
+        model, _ = quantized(original, calibration=correlated(1024))
+    assert error(model, original, x) < 0.5 * error(quantized(original)[0], original, x)
+
+
 def test_many_rows_of_few_images_do_no_harm():
     def images(count):  # An image's patches are nearly alike.
         return torch.randn(count, 1, 128) + 0.1 * torch.randn(count, 200, 128)

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from opkiln._base.progress import steps
-from opkiln._quant.calibrate.examples import Example, is_language_model
+from opkiln._quant.calibrate.examples import Example
 from opkiln._quant.calibrate.layer import Layer
-from opkiln._quant.calibrate.objective import float_outputs
+from opkiln._quant.calibrate.objective import random_loss
 from opkiln._quant.calibrate.trace import input_of
 from opkiln._quant.functional import embedding
 
@@ -106,7 +106,7 @@ def measure_sensitivities(
                 hook = functools.partial(watch, layer)
                 stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
         for example in steps(chosen, "Measuring sensitivity", "example"):
-            loss = _random_loss(model, example, run(example), generator)
+            loss = random_loss(model, example, run(example), generator)
             if not loss.requires_grad:
                 raise ValueError("size_mb needs a model whose outputs have gradients")
             loss.backward(inputs=[anchor])
@@ -134,19 +134,3 @@ def _uncompensated_power(x: torch.Tensor) -> torch.Tensor:
     for _ in range(2):
         basis = torch.linalg.qr(x.T @ (x @ basis)).Q
     return (x - x @ basis @ basis.T).square().sum(dim=1)
-
-
-def _random_loss(
-    model: nn.Module, example: Example, output: Any, generator: torch.Generator
-) -> torch.Tensor:
-    """Its gradient's square is on average the curvature of the loss that distillation uses."""
-    if is_language_model(model):
-        logs = example.rows_of(output.logits).log_softmax(dim=1)
-        draws = torch.rand(len(logs), 1, generator=generator).to(logs.device)
-        tokens = torch.searchsorted(logs.detach().exp().cumsum_(dim=1), draws)
-        return logs.gather(1, tokens.clamp_(max=logs.shape[1] - 1)).sum()
-    loss = torch.zeros(())
-    for y in float_outputs(example, output):
-        if 0 < (size := float(y.detach().norm())) < torch.inf:
-            loss = loss + (y * torch.randn(y.shape, generator=generator).to(y.device)).sum() / size
-    return loss

@@ -20,6 +20,7 @@ from opkiln._base.progress import steps
 from opkiln._quant.calibrate.drift import Inputs, drift_of, first_half
 from opkiln._quant.calibrate.examples import LESSON_TOKENS, Example, is_language_model
 from opkiln._quant.calibrate.experts import Routed, solve_experts
+from opkiln._quant.calibrate.fisher import Fisher
 from opkiln._quant.calibrate.folding import Fold
 from opkiln._quant.calibrate.gptq import Solver
 from opkiln._quant.calibrate.hessian import Moments
@@ -45,10 +46,16 @@ def _drifts_at_output(stage: Stage) -> bool:
 
 class Compensation:
     def __init__(
-        self, model: Any, layers: list[Layer], stages: list[Stage], folds: dict[Stage, Fold]
+        self,
+        model: Any,
+        layers: list[Layer],
+        stages: list[Stage],
+        folds: dict[Stage, Fold],
+        fishers: dict[Layer, Fisher],
     ) -> None:
         stages = [*stages, *(Stage([layer]) for layer in layers if layer.is_of_experts)]
         self._layers, self._stages, self._folds = layers, stages, folds
+        self._fishers = fishers
         self._routed: dict[Layer, list[Routed]] = defaultdict(list)
         self._device = layers[0].weight.device
         self._output_layer = model.get_output_embeddings() if is_language_model(model) else None
@@ -221,11 +228,12 @@ class Compensation:
         for layer in stage.layers:
             w, parts = self._float_weight(layer), []
             solver, dtype = solvers[layer.weight.group_size], layer.weight.scales.dtype
-            for rows in row_blocks(*w.shape):
+            bands = self._fishers.pop(layer).take_bands() if layer in self._fishers else []
+            for rows, fisher in bands or [(it, None) for it in row_blocks(*w.shape)]:
                 wanted = w[rows].float()
                 if drift is not None:
                     wanted = wanted + (drift[rows] if _drifts_at_output(stage) else wanted @ drift)
-                parts.append(solver.quantize(wanted, layer.scheme, dtype))
+                parts.append(solver.quantize(wanted, layer.scheme, dtype, fisher))
             layer.hold(join_rows(parts))
             layer.notes.append("calibrated")
             if (scales != 1).any():

@@ -13,6 +13,7 @@ from opkiln._base import checks
 
 MAX_EXAMPLES = 512  # Each takes two threads.
 LESSON_TOKENS = 256  # Of each window, for the passes that keep activations for a gradient.
+MODEL_ERRORS = (TypeError, RuntimeError, IndexError, AttributeError)  # What a bad call raises.
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -3,21 +3,30 @@
 A group is rounded with each of several scales, compensation included, and each row keeps its best.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 
 from opkiln._quant.calibrate.grid import Grid, grid_of, unit_scales
 from opkiln._quant.calibrate.hessian import factor
 from opkiln._quant.rules import Scheme
-from opkiln._quant.weight import PackedWeight, join_rows, pack_weight
+from opkiln._quant.weight import PackedWeight, ceil_div, join_rows, pack_weight
 
 _CANDIDATES = 24
 _LONGEST_TRIAL = 64  # Columns. A longer group's scale is chosen with no compensation.
 _ROWS_AT_ONCE = 2048  # On a CPU, so that a group's trials stay in cache.
+_ROW_STEPS = 8  # Each runs the loop over columns again. More gain little.
 _TRUST_COLUMNS = 16
 # The range of scales to try at each width, relative to the one that just spans the group.
 _SPANS = {1: (0.25, 0.8), 2: (0.5, 1.05), 3: (0.72, 1.15), 4: (0.85, 1.17), 5: (0.93, 1.15)}
 _WIDE_SPAN = (0.98, 1.12)
+
+
+class _Rounded(NamedTuple):
+    codes: torch.Tensor
+    scales: torch.Tensor
+    offsets: torch.Tensor
 
 
 class Solver:
@@ -60,14 +69,44 @@ class Solver:
         x = solve(self._feedback.T, x, upper=False, unitriangular=True)
         return x.T.div_(self._smoothing)[:, self._order.argsort()]
 
-    def quantize(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:
-        """``w`` times the smoothing, with scales of ``dtype``."""
+    def quantize(
+        self,
+        w: torch.Tensor,
+        scheme: Scheme,
+        dtype: torch.dtype,
+        fisher: torch.Tensor | None = None,
+    ) -> PackedWeight:
+        """``w`` times the smoothing, with scales of ``dtype``. ``fisher`` is of its outputs."""
+        if fisher is not None:
+            return self._pack(self._round_in_steps(w, scheme, dtype, fisher), scheme)
         blocks = w.split(_ROWS_AT_ONCE) if w.is_cpu else [w]
-        return join_rows([self._quantize_rows(block, scheme, dtype) for block in blocks])
+        return join_rows([self._pack(self._round(it, scheme, dtype)[0], scheme) for it in blocks])
 
-    def _quantize_rows(self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> PackedWeight:
+    def _round_in_steps(
+        self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype, fisher: torch.Tensor
+    ) -> _Rounded:
+        """Later rows make up for earlier ones, as columns do."""
+        order = fisher.diagonal().argsort(descending=True, stable=True)
+        feedback = factor(fisher, order)[0].T
+        w, parts = w[order], []
+        errors, step = torch.empty_like(w), ceil_div(len(w), _ROW_STEPS)
+        for first in range(0, len(w), step):
+            rows = slice(first, first + step)
+            change = torch.linalg.solve_triangular(
+                feedback[rows, rows], feedback[rows, :first] @ errors[:first], upper=False
+            )
+            rounded, error = self._round(w[rows] + change, scheme, dtype)
+            errors[rows] = (error / self._smoothing)[:, self._order.argsort()] - change
+            parts.append(rounded)
+        back = order.argsort()
+        return _Rounded(*(torch.cat(it)[back] for it in zip(*parts, strict=True)))
+
+    def _round(
+        self, w: torch.Tensor, scheme: Scheme, dtype: torch.dtype
+    ) -> tuple[_Rounded, torch.Tensor]:
+        """With the errors, whose columns are smoothed and in the solver's order."""
         wanted = (w[:, self._order] * self._smoothing).T.contiguous()
-        errors, codes = torch.empty_like(wanted), torch.empty_like(wanted)
+        errors, levels = torch.empty_like(wanted), torch.empty_like(wanted)
         scales, offsets, first = [], [], 0
         grid = grid_of(scheme, w.device)
         for size in self._sizes:
@@ -76,21 +115,25 @@ class Solver:
             tried = _candidates(x, scheme, dtype)
             if size > _LONGEST_TRIAL:
                 tried = _best_without_compensation(x, self._costs[group], *tried, grid)
-            codes[group], scale, offset = self._round_group(wanted[group], x, group, *tried, scheme)
-            errors[group] = wanted[group] - (codes[group] * scale + offset)
+            levels[group], scale, offset = self._round_group(
+                wanted[group], x, group, *tried, scheme
+            )
+            errors[group] = wanted[group] - (levels[group] * scale + offset)
             scales.append(scale)
             offsets.append(offset)
             first += size
         back = self._group_order.argsort()
-        unsigned = grid.codes(codes)
-        return pack_weight(
-            unsigned[self._order.argsort()].T.contiguous(),
+        rounded = _Rounded(
+            grid.codes(levels)[self._order.argsort()].T.contiguous(),
             torch.stack(scales, dim=1)[:, back].to(dtype),
-            torch.stack(offsets, dim=1)[:, back].to(dtype) if _has_offsets(scheme) else None,
-            scheme.bits,
-            self._group_size,
-            scheme.levels,
+            torch.stack(offsets, dim=1)[:, back].to(dtype),
         )
+        return rounded, errors.T
+
+    def _pack(self, rounded: _Rounded, scheme: Scheme) -> PackedWeight:
+        codes, scales, offsets = rounded
+        kept = offsets if _has_offsets(scheme) else None
+        return pack_weight(codes, scales, kept, scheme.bits, self._group_size, scheme.levels)
 
     def _round_group(
         self,

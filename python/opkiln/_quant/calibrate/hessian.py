@@ -19,14 +19,14 @@ def row_weights(x: torch.Tensor) -> torch.Tensor:
     return (_LONGEST_ROW * norms[norms > 0].median() / norms).nan_to_num_(1).clamp_(max=1)
 
 
-def _add_products(total: torch.Tensor, x: torch.Tensor) -> None:
+def add_products(total: torch.Tensor, x: torch.Tensor) -> None:
     """To the upper triangle."""
     for first in range(0, x.shape[1], _BAND):
         band = slice(first, first + _BAND)
         total[band, first:].addmm_(x[:, band].T, x[:, first:])
 
 
-def _regularized(upper: torch.Tensor, rows: int, shrinkage: float, damping: float) -> torch.Tensor:
+def regularized(upper: torch.Tensor, rows: float, shrinkage: float, damping: float) -> torch.Tensor:
     """In place."""
     hessian = upper.triu_()
     hessian += hessian.triu(1).T
@@ -44,7 +44,7 @@ def _best_shrinkage(upper: torch.Tensor, rows: int, held_out: torch.Tensor) -> f
     """
     errors: dict[float, float] = {}
     for tried in _TRIED_SHRINKAGES:
-        lower, failed = torch.linalg.cholesky_ex(_regularized(upper.clone(), rows, tried, tried))
+        lower, failed = torch.linalg.cholesky_ex(regularized(upper.clone(), rows, tried, tried))
         if failed:
             continue
         left = torch.linalg.solve_triangular(lower, held_out.T, upper=False)
@@ -90,12 +90,12 @@ class Moments:
         if self._validates:  # The halves are joined at the end.
             if self._first_products is None:
                 self._first_products = torch.zeros_like(self._products)
-            _add_products(self._first_products, x[:first_half])
-            _add_products(self._products, x[first_half:])
+            add_products(self._first_products, x[:first_half])
+            add_products(self._products, x[first_half:])
             self._first_rows += first_half
             self._held_out.append(x[first_half::_SAMPLE_STRIDE].clone())
         else:
-            _add_products(self._products, x)
+            add_products(self._products, x)
         if drift is not None:
             drift = drift * weights
             if self._drifts is None:
@@ -130,7 +130,7 @@ class Moments:
             more = _best_shrinkage(first, self._first_rows, torch.cat(self._held_out))
             more *= self._first_rows / self.rows
         del first
-        hessian = _regularized(upper, self.rows, shrinkage + more, damping + more)
+        hessian = regularized(upper, self.rows, shrinkage + more, damping + more)
         if self._end_inputs:
             ends = _mean_ends(self._end_inputs)
             hessian.addmm_(ends.T, ends, alpha=_END_SHARE * self.rows)

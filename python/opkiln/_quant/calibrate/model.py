@@ -14,7 +14,14 @@ from torch import nn
 from opkiln._quant.calibrate import budget, text
 from opkiln._quant.calibrate.compensate import Compensation
 from opkiln._quant.calibrate.distill import distill
-from opkiln._quant.calibrate.examples import LESSON_TOKENS, Example, examples_of, is_language_model
+from opkiln._quant.calibrate.examples import (
+    LESSON_TOKENS,
+    MODEL_ERRORS,
+    Example,
+    examples_of,
+    is_language_model,
+)
+from opkiln._quant.calibrate.fisher import measure_fishers, solve_embeddings
 from opkiln._quant.calibrate.folding import find_folds
 from opkiln._quant.calibrate.layer import SMOOTHED, Layer
 from opkiln._quant.calibrate.objective import Outputs, Predictions, Target, float_outputs
@@ -128,7 +135,7 @@ def _calibrate(
     def run(example: Example) -> Any:
         try:
             return example.run(model, device)
-        except (TypeError, RuntimeError, IndexError, AttributeError) as error:
+        except MODEL_ERRORS as error:
             if isinstance(error, torch.OutOfMemoryError) or torch.is_grad_enabled():
                 raise
             raise ValueError(f"calibration: the model fails on an example: {error}") from error
@@ -147,6 +154,10 @@ def _calibrate(
         for layer in free:
             layer.round_plainly(layer.scheme)
     folds = find_folds(model, layers, stages, probe) if may_smooth else {}
+    fishers = {}
+    if not is_language_model(model):  # That has no room for every layer's matrices at once.
+        fishers = measure_fishers(model, layers, examples, run, generator)
+        solve_embeddings(fishers)
 
     def target_of(example: Example, is_float: bool) -> Target | None:
         output = run(example)
@@ -157,7 +168,7 @@ def _calibrate(
         logits = output.logits[:, :LESSON_TOKENS] if example.is_text else output.logits
         return Predictions.of(example.rows_of(logits))
 
-    targets = Compensation(model, layers, stages, folds).run(examples, target_of)
+    targets = Compensation(model, layers, stages, folds, fishers).run(examples, target_of)
     distill(model, layers, list(zip(lessons, targets, strict=True)), run, generator)
 
 

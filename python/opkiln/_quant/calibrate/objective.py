@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import nn
 
-from opkiln._quant.calibrate.examples import Example, tensors_in
+from opkiln._quant.calibrate.examples import Example, is_language_model, tensors_in
 
 _LIKELIEST = 128  # Tokens kept of each prediction. The others count as one.
 _ROWS_AT_ONCE = 64
@@ -56,3 +57,19 @@ class Predictions:
 
 
 Target = Outputs | Predictions
+
+
+def random_loss(
+    model: nn.Module, example: Example, output: Any, generator: torch.Generator
+) -> torch.Tensor:
+    """Its gradient's square is on average the curvature of the losses above."""
+    if is_language_model(model):
+        logs = example.rows_of(output.logits).log_softmax(dim=1)
+        draws = torch.rand(len(logs), 1, generator=generator).to(logs.device)
+        tokens = torch.searchsorted(logs.detach().exp().cumsum_(dim=1), draws)
+        return logs.gather(1, tokens.clamp_(max=logs.shape[1] - 1)).sum()
+    loss = torch.zeros(())
+    for y in float_outputs(example, output):
+        if 0 < (size := float(y.detach().norm())) < torch.inf:
+            loss = loss + (y * torch.randn(y.shape, generator=generator).to(y.device)).sum() / size
+    return loss
