@@ -229,7 +229,8 @@ class Compensation:
             w, parts = self._float_weight(layer), []
             solver, dtype = solvers[layer.weight.group_size], layer.weight.scales.dtype
             bands = self._fishers.pop(layer).take_bands() if layer in self._fishers else []
-            for rows, fisher in bands or [(it, None) for it in row_blocks(*w.shape)]:
+            blocks = [(it, None) for it in row_blocks(*w.shape)]
+            for rows, fisher in bands or blocks:
                 wanted = w[rows].float()
                 if drift is not None:
                     wanted = wanted + (drift[rows] if _drifts_at_output(stage) else wanted @ drift)
