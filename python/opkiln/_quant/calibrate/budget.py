@@ -13,6 +13,7 @@ from torch import nn
 from opkiln._base.progress import steps
 from opkiln._quant.calibrate.examples import Example
 from opkiln._quant.calibrate.layer import Layer
+from opkiln._quant.calibrate.memory import backward
 from opkiln._quant.calibrate.objective import random_loss
 from opkiln._quant.calibrate.trace import input_of
 from opkiln._quant.functional import embedding
@@ -109,7 +110,7 @@ def measure_sensitivities(
             loss = random_loss(model, example, run(example), generator)
             if not loss.requires_grad:
                 raise ValueError("size_mb needs a model whose outputs have gradients")
-            loss.backward(inputs=[anchor])
+            backward(loss, [anchor])
     return found
 
 

@@ -25,7 +25,8 @@ from opkiln._quant.calibrate.folding import Fold
 from opkiln._quant.calibrate.gptq import Solver
 from opkiln._quant.calibrate.hessian import Moments
 from opkiln._quant.calibrate.layer import SMOOTHED, Layer, replacing_forward
-from opkiln._quant.calibrate.lockstep import Call, release_freed_memory
+from opkiln._quant.calibrate.lockstep import Call
+from opkiln._quant.calibrate.memory import release_freed_memory
 from opkiln._quant.calibrate.smoothing import choose_smoothing, needs_float_activations
 from opkiln._quant.calibrate.trace import Residual, Stage, input_of
 from opkiln._quant.expert_linear import float_product

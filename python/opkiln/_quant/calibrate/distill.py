@@ -18,6 +18,7 @@ from torch import nn
 from opkiln._base.progress import steps
 from opkiln._quant.calibrate.examples import Example
 from opkiln._quant.calibrate.layer import Layer, is_norm, replacing_forward
+from opkiln._quant.calibrate.memory import backward
 from opkiln._quant.calibrate.objective import Target
 from opkiln._quant.functional import embedding, linear
 from opkiln._quant.weight import row_blocks
@@ -76,7 +77,7 @@ def distill(
                     scale_norms()
                     loss = target.loss(example, run(example))
                     optimizer.zero_grad()
-                    loss.backward(inputs=trained)
+                    backward(loss, trained)
             except RuntimeError as error:
                 warnings.warn(f"calibration left out distillation: {error}", stacklevel=2)
                 return

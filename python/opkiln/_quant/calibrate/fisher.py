@@ -19,6 +19,7 @@ from opkiln._quant.calibrate.examples import MODEL_ERRORS, Example
 from opkiln._quant.calibrate.gptq import Solver
 from opkiln._quant.calibrate.hessian import add_products, regularized
 from opkiln._quant.calibrate.layer import Layer
+from opkiln._quant.calibrate.memory import backward
 from opkiln._quant.calibrate.objective import random_loss
 from opkiln._quant.weight import TILE_ROWS, ceil_div, join_rows, row_blocks
 
@@ -99,7 +100,7 @@ def measure_fishers(
                 with torch.enable_grad():
                     loss = random_loss(model, example, run(example), generator)
                     if loss.requires_grad:
-                        loss.backward(inputs=[anchor])
+                        backward(loss, [anchor])
             except MODEL_ERRORS as error:
                 run(example)  # It raises if the example is at fault.
                 warnings.warn(f"calibration left out gradients: {error}", stacklevel=2)

@@ -5,7 +5,6 @@ that one pass over any module, with no knowledge of its structure. Threads serve
 one runs at a time, so results repeat.
 """
 
-import ctypes
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -63,9 +62,3 @@ class Call:
         self._may_run.release()
         if self.thread.ident is not None:
             self.thread.join()
-
-
-def release_freed_memory() -> None:
-    """glibc keeps what each thread frees for that thread, which can double the memory in use."""
-    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
-        trim(0)
