@@ -15,9 +15,10 @@ from torch import nn
 
 from opkiln._base import checks
 from opkiln._base.progress import steps
+from opkiln._quant.calibrate.drift import first_half
 from opkiln._quant.calibrate.examples import MODEL_ERRORS, Example
 from opkiln._quant.calibrate.gptq import Solver
-from opkiln._quant.calibrate.hessian import add_products, regularized
+from opkiln._quant.calibrate.hessian import add_products, best_shrinkage, regularized
 from opkiln._quant.calibrate.layer import Layer
 from opkiln._quant.calibrate.memory import backward
 from opkiln._quant.calibrate.objective import random_loss
@@ -35,10 +36,11 @@ class Fisher:
         rows, columns = layer.weight.shape
         tiles = ceil_div(rows, TILE_ROWS * max(ceil_div(rows, _WIDEST_BAND), 1))
         self._band = tiles * TILE_ROWS if layer.linears else columns
+        # Of two halves of the examples, so that each can validate the other.
         self._products: list[torch.Tensor] = []
-        self._rows = 0.0  # Rows of unequal lengths count for fewer.
+        self._rows = [0.0, 0.0]  # Rows of unequal lengths count for fewer.
 
-    def add(self, gradient: torch.Tensor) -> None:
+    def add(self, gradient: torch.Tensor, first_half: int) -> None:
         powers = gradient.square().sum(dim=1)
         if not (checks.all_finite(powers) and powers.any()):
             return
@@ -46,21 +48,28 @@ class Fisher:
         kept /= kept.mean()
         scaled = gradient * (kept / powers).nan_to_num_(0, 0).sqrt_()[:, None]
         bands = scaled.split(self._band, dim=1)
-        self._products = self._products or [it.new_zeros(it.shape[1], it.shape[1]) for it in bands]
-        for total, band in zip(self._products, bands, strict=True):
-            add_products(total, band)
-        self._rows += float(len(kept) / kept.square().mean())
+        if not self._products:
+            self._products = [it.new_zeros(2, it.shape[1], it.shape[1]) for it in bands]
+        for half, rows in enumerate((slice(first_half), slice(first_half, None))):
+            for halves, band in zip(self._products, bands, strict=True):
+                add_products(halves[half], band[rows])
+            self._rows[half] += float(kept[rows].sum() / kept.square().mean())
 
     def take_bands(self) -> list[tuple[slice, torch.Tensor]]:
         """Each band's features and positive definite matrix. There are none if no gradient came."""
         products, self._products = self._products, []
-        bands = []
-        for index, upper in enumerate(products):
-            if not upper.any():
-                upper.fill_diagonal_(1)
-            features = slice(index * self._band, index * self._band + len(upper))
-            bands.append((features, regularized(upper, self._rows, _SHRINKAGE, _SHRINKAGE)))
-        return bands
+        return [
+            (slice(index * self._band, index * self._band + halves.shape[1]), self._joined(*halves))
+            for index, halves in enumerate(products)
+        ]
+
+    def _joined(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        if not (first.any() and second.any()):
+            return first.zero_().fill_diagonal_(1)
+        held_out = regularized(second.clone(), self._rows[1], _SHRINKAGE, _SHRINKAGE)
+        more = best_shrinkage(first, self._rows[0], torch.linalg.cholesky(held_out, upper=True))
+        shrinkage = _SHRINKAGE + more * self._rows[0] / sum(self._rows)
+        return regularized(first + second, sum(self._rows), shrinkage, shrinkage)
 
 
 def solve_embeddings(fishers: dict[Layer, Fisher]) -> None:
@@ -85,17 +94,22 @@ def measure_fishers(
     fishers = {it: Fisher(it) for it in layers if not (it.is_of_experts or it.is_tied_to_embedding)}
     anchor = torch.ones((), requires_grad=True)  # Gives every layer's output a gradient.
 
+    def record(fisher: Fisher, gradient: torch.Tensor) -> None:
+        rows = examples[index].rows_of(gradient)
+        fisher.add(rows, first_half(index, len(examples), len(rows)))
+
     def watch(fisher: Fisher, _module: nn.Module, _args: Any, y: torch.Tensor) -> torch.Tensor:
         y = y * anchor
         if y.requires_grad and y.numel():
-            y.register_hook(lambda gradient: fisher.add(example.rows_of(gradient)))
+            y.register_hook(functools.partial(record, fisher))
         return y
 
     with contextlib.ExitStack() as stack:
         for layer, fisher in fishers.items():
             for module in layer.modules:
                 stack.enter_context(module.register_forward_hook(functools.partial(watch, fisher)))
-        for example in steps(examples, "Measuring gradients", "example"):
+        for index in steps(range(len(examples)), "Measuring gradients", "example"):
+            example = examples[index]
             try:
                 with torch.enable_grad():
                     loss = random_loss(model, example, run(example), generator)

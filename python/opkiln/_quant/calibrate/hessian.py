@@ -37,7 +37,7 @@ def regularized(upper: torch.Tensor, rows: float, shrinkage: float, damping: flo
     return hessian
 
 
-def _best_shrinkage(upper: torch.Tensor, rows: int, held_out: torch.Tensor) -> float:
+def best_shrinkage(upper: torch.Tensor, rows: float, held_out: torch.Tensor) -> float:
     """That with which compensation leaves the least error on rows that it didn't see.
 
     An image's patches are so alike that they count for far fewer rows than they are.
@@ -127,7 +127,7 @@ class Moments:
             raise ValueError(f"calibration: the input of {self.name} is too large for float32")
         more = 0.0
         if first is not None and 0 < self._first_rows < self.rows:
-            more = _best_shrinkage(first, self._first_rows, torch.cat(self._held_out))
+            more = best_shrinkage(first, self._first_rows, torch.cat(self._held_out))
             more *= self._first_rows / self.rows
         del first
         hessian = regularized(upper, self.rows, shrinkage + more, damping + more)
