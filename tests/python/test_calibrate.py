@@ -206,6 +206,20 @@ def test_a_model_without_gradients_is_calibrated_with_a_warning():
     assert error(model, original, x) < 0.5 * error(quantized(original)[0], original, x)
 
 
+@pytest.mark.parametrize("factor", [1e-15, 1e-21, 1e-23, 1e-30])
+@pytest.mark.parametrize("where", ["inputs", "last rows", "features"])
+def test_vanishing_inputs_and_gradients_do_no_harm(where, factor):
+    original, x, mask = nn.Linear(80, 48), torch.randn(400, 80), torch.ones(400, 48)
+    if where == "last rows":
+        mask[200:] = factor
+    elif where == "features":
+        mask[:, 4:], mask[:, -1] = factor, 0
+    original.register_forward_hook(lambda _layer, _args, y: y * mask)
+    data = x.index_fill(1, torch.tensor(0), 0) * factor if where == "inputs" else x
+    model, _ = quantized(original, calibration=data)
+    assert error(model, original, x) < 1.25 * error(quantized(original)[0], original, x)
+
+
 def test_many_rows_of_few_images_do_no_harm():
     def images(count):  # An image's patches are nearly alike.
         return torch.randn(count, 1, 128) + 0.1 * torch.randn(count, 200, 128)

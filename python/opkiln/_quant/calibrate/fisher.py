@@ -27,6 +27,9 @@ from opkiln._quant.weight import TILE_ROWS, ceil_div, join_rows, row_blocks
 _WIDEST_BAND = 1024
 _MOST_POWER = 8  # Times the mean. A few rows can take nearly all of a gradient.
 _SHRINKAGE = 0.04
+_LEAST_ROWS = 0.1
+# Of the mean feature's power. One that the examples saturate must not take all the others' errors.
+_LEAST_SHARE = 0.01
 
 
 class Fisher:
@@ -64,8 +67,10 @@ class Fisher:
         ]
 
     def _joined(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-        if not (first.any() and second.any()):
+        if min(self._rows) < _LEAST_ROWS:
             return first.zero_().fill_diagonal_(1)
+        for diagonal in (first.diagonal(), second.diagonal()):
+            diagonal += _LEAST_SHARE * diagonal.mean()
         held_out = regularized(second.clone(), self._rows[1], _SHRINKAGE, _SHRINKAGE)
         more = best_shrinkage(first, self._rows[0], torch.linalg.cholesky(held_out, upper=True))
         shrinkage = _SHRINKAGE + more * self._rows[0] / sum(self._rows)

@@ -7,6 +7,7 @@ from opkiln._base import checks
 _LONGEST_ROW = 6  # Times the median. An attention sink's row can outweigh all others together.
 _SAMPLE_STRIDE = 16
 _BAND = 256
+_LEAST_POWER = 1e-24  # Damping must not underflow, or a dead feature leaves the Hessian singular.
 # Of all rows, what the mean first row counts for, and the mean last one. Every token attends to a
 # sink, a class token or a separator, so the error in its key and value reaches them all.
 _END_SHARE = 0.25
@@ -32,6 +33,7 @@ def regularized(upper: torch.Tensor, rows: float, shrinkage: float, damping: flo
     hessian += hessian.triu(1).T
     diagonal = hessian.diagonal()
     typical = diagonal[diagonal > 0].median()  # One outlier feature would rule a mean.
+    typical = typical.nan_to_num(0).clamp(min=_LEAST_POWER)
     diagonal *= 1 + shrinkage + 0.5 * len(hessian) / rows
     diagonal += (damping + 8 / rows) * typical
     return hessian
