@@ -1,6 +1,6 @@
 """The error in an encoder's outputs at 4 bits, rounded plainly and calibrated.
 
-python bench/quality_encoders.py --work FOLDER [--models MiniLM ViT]
+python bench/quality_encoders.py --work FOLDER [--models MiniLM ViT ViT-backbone]
 """
 
 import argparse
@@ -54,6 +54,11 @@ def vit(work: Path) -> Case:
     return model, data, lambda result: {"logits": result.logits}
 
 
+def vit_backbone(work: Path) -> Case:
+    classifier, data, _ = vit(work)
+    return classifier.vit, data, lambda result: {"hidden states": result.last_hidden_state}
+
+
 @torch.no_grad()
 def measure(name: str, case: Case) -> None:
     original, data, outputs = case
@@ -71,7 +76,7 @@ def measure(name: str, case: Case) -> None:
 
 
 def main() -> None:
-    cases = {"MiniLM": minilm, "ViT": vit}
+    cases = {"MiniLM": minilm, "ViT": vit, "ViT-backbone": vit_backbone}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True, help="for the texts and photographs")
     parser.add_argument("--models", nargs="+", choices=cases, default=list(cases))
