@@ -68,10 +68,10 @@ step_test() {
 
 # Without PyTorch's cache, each tensor is an allocation whose bounds the tool knows.
 sanitize() {
-  local words=${2#(}
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 beside "$1-${OPKILN_CUDA_ISA:-best}-${words%% *}" \
+  local words=${2#(} file=${3:-test_cuda.py}
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 beside "$1-${OPKILN_CUDA_ISA:-best}-${file%.py}-${words%% *}" \
     compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name kns=opkiln \
-    "${pytest[@]}" "tests/python/${3:-test_cuda.py}" -k "$2"
+    "${pytest[@]}" "tests/python/$file" -k "$2"
 }
 
 # racecheck is slow, so it gets one weight for each way of unpacking.
