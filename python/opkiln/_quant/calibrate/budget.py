@@ -1,8 +1,6 @@
 """Chooses each layer's width to fill a size, where the bits do the most good."""
 
-import contextlib
 import dataclasses
-import functools
 import heapq
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +10,8 @@ from torch import nn
 
 from opkiln._base.progress import steps
 from opkiln._quant.calibrate.examples import Example
+from opkiln._quant.calibrate.gradients import Recorder, sampling_gradients
 from opkiln._quant.calibrate.layer import Layer
-from opkiln._quant.calibrate.memory import backward
-from opkiln._quant.calibrate.objective import random_loss
 from opkiln._quant.calibrate.trace import input_of
 from opkiln._quant.functional import embedding
 
@@ -75,9 +72,8 @@ def measure_sensitivities(
     """How much the output suffers from each layer's rounding, by the Fisher information."""
     found = dict.fromkeys(layers, 0.0)
     noises = {layer: _row_noise(layer) for layer in layers}
-    anchor = torch.ones((), requires_grad=True)  # Gives every layer's output a gradient.
 
-    def watch(layer: Layer, module: nn.Module, args: Any, kwargs: Any, y: Any) -> torch.Tensor:
+    def watch(layer: Layer, module: nn.Module, args: Any, kwargs: Any, y: Any) -> Recorder:
         is_linear = module in layer.linears
         x = input_of(args, kwargs).detach()
         if layer.is_of_experts:  # Each pair of a token and an expert is a row.
@@ -95,22 +91,13 @@ def measure_sensitivities(
             harm = squares @ noises[layer] if is_linear else squares.sum(dim=1)
             found[layer] += float(harm @ reach)
 
-        y = y * anchor
-        if y.requires_grad and y.numel():
-            y.register_hook(record)
-        return y
+        return record
 
     chosen = examples[:: -(-len(examples) // _MOST_EXAMPLES)]
-    with contextlib.ExitStack() as stack, torch.enable_grad():
-        for layer in layers:
-            for module in layer.modules:
-                hook = functools.partial(watch, layer)
-                stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+    with sampling_gradients(model, layers, watch, run, generator) as sample:
         for example in steps(chosen, "Measuring sensitivity", "example"):
-            loss = random_loss(model, example, run(example), generator)
-            if not loss.requires_grad:
+            if not sample(example):
                 raise ValueError("size_mb needs a model whose outputs have gradients")
-            backward(loss, [anchor])
     return found
 
 

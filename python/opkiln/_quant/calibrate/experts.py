@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from opkiln._quant.calibrate.examples import Example
-from opkiln._quant.calibrate.gptq import Solver
+from opkiln._quant.calibrate.gptq import solve_alone
 from opkiln._quant.calibrate.hessian import Moments
 from opkiln._quant.calibrate.layer import Layer
-from opkiln._quant.weight import join_rows, row_blocks
+from opkiln._quant.weight import join_rows
 
 # An example, the layer's input, and each token's experts.
 Routed = tuple[Example, torch.Tensor, torch.Tensor]
@@ -35,11 +35,8 @@ def solve_experts(layer: Layer, inputs: list[Routed], shrinkage: float, damping:
             unused += 1
             continue
         hessian = moments.take_hessian(shrinkage, damping)
-        solver = Solver(hessian, hessian.new_ones(len(hessian)), plain.group_size)
         w = layer.read(slice(expert * plain.out_features, (expert + 1) * plain.out_features))
-        for rows in row_blocks(*w.shape):
-            wanted = w[rows].to(plain.device).float()
-            parts.append(solver.quantize(wanted, layer.scheme, plain.scales.dtype))
+        parts.append(solve_alone(w.__getitem__, hessian, layer.scheme, plain))
     layer.hold(join_rows(parts))
     rest = f" but for {unused} of {module.count} experts, which no example reached"
     layer.notes.append("calibrated" + (rest if unused else ""))

@@ -4,8 +4,6 @@ The Hessian of a layer's inputs lets its weight's columns make up for each other
 its rows, and for the columns of an embedding.
 """
 
-import contextlib
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +15,11 @@ from opkiln._base import checks
 from opkiln._base.progress import steps
 from opkiln._quant.calibrate.drift import first_half
 from opkiln._quant.calibrate.examples import MODEL_ERRORS, Example
-from opkiln._quant.calibrate.gptq import Solver
+from opkiln._quant.calibrate.gptq import solve_alone
+from opkiln._quant.calibrate.gradients import Recorder, sampling_gradients
 from opkiln._quant.calibrate.hessian import add_products, best_shrinkage, regularized
 from opkiln._quant.calibrate.layer import Layer
-from opkiln._quant.calibrate.memory import backward
-from opkiln._quant.calibrate.objective import random_loss
-from opkiln._quant.weight import TILE_ROWS, ceil_div, join_rows, row_blocks
+from opkiln._quant.weight import TILE_ROWS, ceil_div
 
 _WIDEST_BAND = 1024
 _MOST_POWER = 8  # Times the mean. A few rows can take nearly all of a gradient.
@@ -81,11 +78,7 @@ def solve_embeddings(fishers: dict[Layer, Fisher]) -> None:
     """An embedding's columns are its outputs, so their Fisher information is its Hessian."""
     for layer in (it for it in fishers if not it.linears):
         for _, hessian in fishers[layer].take_bands():
-            plain = layer.weight
-            solver = Solver(hessian, hessian.new_ones(len(hessian)), plain.group_size)
-            blocks = (layer.read(it).to(plain.device).float() for it in row_blocks(*plain.shape))
-            parts = [solver.quantize(it, layer.scheme, plain.scales.dtype) for it in blocks]
-            layer.hold(join_rows(parts))
+            layer.hold(solve_alone(layer.read, hessian, layer.scheme, layer.weight))
             layer.notes.append("calibrated")
 
 
@@ -97,31 +90,20 @@ def measure_fishers(
     generator: torch.Generator,
 ) -> dict[Layer, Fisher]:
     fishers = {it: Fisher(it) for it in layers if not (it.is_of_experts or it.is_tied_to_embedding)}
-    anchor = torch.ones((), requires_grad=True)  # Gives every layer's output a gradient.
 
-    def record(fisher: Fisher, gradient: torch.Tensor) -> None:
-        rows = examples[index].rows_of(gradient)
-        fisher.add(rows, first_half(index, len(examples), len(rows)))
+    def watch(layer: Layer, *_call: Any) -> Recorder:
+        def record(gradient: torch.Tensor) -> None:
+            rows = examples[index].rows_of(gradient)
+            fishers[layer].add(rows, first_half(index, len(examples), len(rows)))
 
-    def watch(fisher: Fisher, _module: nn.Module, _args: Any, y: torch.Tensor) -> torch.Tensor:
-        y = y * anchor
-        if y.requires_grad and y.numel():
-            y.register_hook(functools.partial(record, fisher))
-        return y
+        return record
 
-    with contextlib.ExitStack() as stack:
-        for layer, fisher in fishers.items():
-            for module in layer.modules:
-                stack.enter_context(module.register_forward_hook(functools.partial(watch, fisher)))
+    with sampling_gradients(model, fishers, watch, run, generator) as sample:
         for index in steps(range(len(examples)), "Measuring gradients", "example"):
-            example = examples[index]
             try:
-                with torch.enable_grad():
-                    loss = random_loss(model, example, run(example), generator)
-                    if loss.requires_grad:
-                        backward(loss, [anchor])
+                sample(examples[index])
             except MODEL_ERRORS as error:
-                run(example)  # It raises if the example is at fault.
+                run(examples[index])  # It raises if the example is at fault.
                 warnings.warn(f"calibration left out gradients: {error}", stacklevel=2)
                 return {}
     return fishers

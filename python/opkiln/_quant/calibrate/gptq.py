@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 from opkiln._quant.calibrate.grid import Grid, grid_of, unit_scales
 from opkiln._quant.calibrate.hessian import factor
+from opkiln._quant.model import Reader
 from opkiln._quant.rules import Scheme
-from opkiln._quant.weight import PackedWeight, ceil_div, join_rows, pack_weight
+from opkiln._quant.weight import PackedWeight, ceil_div, join_rows, pack_weight, row_blocks
 
 _CANDIDATES = 24
 _LONGEST_TRIAL = 64  # Columns. A longer group's scale is chosen with no compensation.
@@ -165,6 +166,15 @@ class Solver:
         scale, offset, inverse = (it.gather(0, best)[0] for it in (scales, offsets, inverses))
         error = errors.gather(1, best.expand(len(x), 1, -1))[:, 0]
         return grid.round_((wanted - error - offset) * inverse), scale, offset
+
+
+def solve_alone(
+    read: Reader, hessian: torch.Tensor, scheme: Scheme, plain: PackedWeight
+) -> PackedWeight:
+    """What replaces ``plain``, a weight that shares no Hessian and has no smoothing."""
+    solver = Solver(hessian, hessian.new_ones(len(hessian)), plain.group_size)
+    blocks = (read(rows).to(plain.device).float() for rows in row_blocks(*plain.shape))
+    return join_rows([solver.quantize(it, scheme, plain.scales.dtype) for it in blocks])
 
 
 def _has_offsets(scheme: Scheme) -> bool:
